@@ -1,0 +1,1 @@
+"""Feature allocations over time: priors, likelihoods, moves and summaries."""

@@ -1,0 +1,149 @@
+"""Gaussian factors that drift over time: `term[t, a, b] = Σ_r profile[r, t, a] · score[r, b]`.
+
+Each profile is a standard Ornstein-Uhlenbeck process with its factor's timescale. Scores are Student t:
+`Normal(0, factor_variance[r] · column_variance[b])`, with inverse-gamma priors on both variances.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bdfpjax.numerics.draws import random_walk, to_normal, uniform_arrays
+from bdfpjax.numerics.fusion import materialise
+
+# Priors, for data of unit scale and times whose typical gap is 1.
+FACTOR_DEGREES, FACTOR_SQUARES = 2, 2e-3
+COLUMN_DEGREES = 4
+LOG_TIMESCALE_MEAN, LOG_TIMESCALE_SD = 1.0, 1.5
+# Keeps a profile's precision matrix well conditioned in float32.
+MAX_CORRELATION = 0.9995
+
+
+class Factors(NamedTuple):
+    profiles: Float[Array, "rank time row"]
+    scores: Float[Array, "rank column"]
+    factor_variance: Float[Array, " rank"]
+    column_variance: Float[Array, " column"]
+    log_timescale: Float[Array, " rank"]
+
+    @classmethod
+    def blank(cls, rank: int, num_times: int, num_rows: int, num_columns: int) -> "Factors":
+        """Factors that add nothing yet."""
+        profiles, scores = jnp.zeros((rank, num_times, num_rows)), jnp.zeros((rank, num_columns))
+        variance = jnp.full(rank, 0.05, float)
+        return cls(profiles, scores, variance, jnp.ones(num_columns), jnp.full(rank, LOG_TIMESCALE_MEAN, float))
+
+    def term(self, num_active: Int[Array, ""] | int) -> Float[Array, "time row column"]:
+        """The sum of the first `num_active` factors."""
+        scores = self.scores * (jnp.arange(len(self.scores)) < num_active)[:, None]
+        return jnp.einsum("rta,rb->tab", self.profiles, scores, precision="highest")
+
+
+def correlations(log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]) -> Float[Array, "rank gap"]:
+    """Each profile's correlation across each gap."""
+    return MAX_CORRELATION * jnp.exp(-gaps * jnp.exp(-log_timescale[:, None]))
+
+
+def _normal_equations(
+    weight: Float[Array, "item entry"], weighted: Float[Array, "item entry"], design: Float[Array, "rank entry"]
+) -> tuple[Float[Array, "rank rank item"], Float[Array, "rank item"]]:
+    """For each item, its weighted regression on the design."""
+    gram = jnp.einsum("rse,ie->rsi", design[:, None] * design, weight, precision="highest")
+    return gram, jnp.einsum("re,ie->ri", design, weighted, precision="highest")
+
+
+def _draw_profile(
+    normals: Float[Array, "2 time row"],
+    correlation: Float[Array, " gap"],
+    precision: Float[Array, "time row"],
+    information: Float[Array, "time row"],
+) -> Float[Array, "time row"]:
+    """Solve the tridiagonal normal equations with noise on the right that gives the solution its posterior law."""
+    if len(correlation) == 0:
+        return (information + jnp.sqrt(1 + precision) * normals[0]) / (1 + precision)
+    # The prior precision is BᵀB, where B turns a profile into its standardised innovations.
+    own = jnp.pad(1 / jnp.sqrt(1 - correlation**2), (1, 0), constant_values=1)[:, None]
+    by_next = jnp.pad(-correlation[:, None] * own[1:], ((0, 1), (0, 0)))
+    prior_noise = own * normals[1] + by_next * jnp.roll(normals[1], -1, 0)
+    right = information + jnp.sqrt(precision) * normals[0] + prior_noise
+    upper = jnp.broadcast_to(by_next * jnp.roll(own, -1, 0), right.shape)
+    bands = jnp.roll(upper, 1, 0), own**2 + by_next**2 + precision, upper
+    return jax.lax.linalg.tridiagonal_solve(*(band.T for band in bands), right.T[..., None])[..., 0].T
+
+
+def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"]) -> Factors:
+    """The variances, the timescales, and the split of each factor's size between profile and scores."""
+    profiles, scores, _, column_variance, log_timescale = factors
+    rank, num_times, num_rows = profiles.shape
+    shapes = (rank, scores.shape[1] + FACTOR_DEGREES), (rank + COLUMN_DEGREES, scores.shape[1]), (2, 2, 2, rank)
+    for_factors, for_columns, for_walks = uniform_arrays(key, *shapes)
+    squares = FACTOR_SQUARES + (scores**2 / column_variance).sum(1)
+    factor_variance = squares / (to_normal(for_factors) ** 2).sum(1)
+    squares = COLUMN_DEGREES + (scores**2 / factor_variance[:, None]).sum(0)
+    column_variance = squares / (to_normal(for_columns) ** 2).sum(0)
+
+    energy, lagged = (profiles**2).sum(2), (profiles[:, 1:] * profiles[:, :-1]).sum(2)
+
+    def innovation_squares(correlation: Array) -> Array:
+        by_gap = energy[:, 1:] - 2 * correlation * lagged + correlation**2 * energy[:, :-1]
+        return energy[:, 0] + (by_gap / (1 - correlation**2)).sum(1)
+
+    def timescale_density(log_timescale: Array) -> Array:
+        correlation = correlations(log_timescale, gaps)
+        deviance = innovation_squares(correlation) + num_rows * jnp.log1p(-(correlation**2)).sum(1)
+        return -(deviance + ((log_timescale - LOG_TIMESCALE_MEAN) / LOG_TIMESCALE_SD) ** 2) / 2
+
+    width = 3 / (num_times * num_rows) ** 0.5
+    if num_times > 1:
+        log_timescale = random_walk(for_walks[0], timescale_density, log_timescale, 2 * width)
+    squares = innovation_squares(correlations(log_timescale, gaps))
+
+    def stretch_density(log_stretch: Array) -> Array:
+        growth = jnp.exp(2 * log_stretch) * (squares + FACTOR_SQUARES / factor_variance) / 2
+        return (num_times * num_rows + FACTOR_DEGREES) * log_stretch - growth
+
+    stretch = jnp.exp(random_walk(for_walks[1], stretch_density, jnp.zeros(rank), width))
+    profiles, scores = profiles * stretch[:, None, None], scores / stretch[:, None]
+    return Factors(profiles, scores, factor_variance / stretch**2, column_variance, log_timescale)
+
+
+def update_factors(
+    key: PRNGKeyArray,
+    factors: Factors,
+    target: Float[Array, "time row column"],
+    weight: Float[Array, "time row column"],
+    gaps: Float[Array, " gap"],
+    num_active: Int[Array, ""] | int,
+) -> Factors:
+    """A Gibbs sweep given `target ~ Normal(term, 1 / weight)`. Inactive factors follow their prior."""
+    rank, num_times, num_rows = factors.profiles.shape
+    if rank == 0:
+        return factors
+    normal_key, scale_key = jax.random.split(key)
+    shapes = (rank, 2, num_times, num_rows), factors.scores.shape
+    for_profiles, for_scores = materialise([to_normal(each) for each in uniform_arrays(normal_key, *shapes)])
+    active = (jnp.arange(rank) < num_active)[:, None]
+    weight, weighted = (array.reshape(num_times * num_rows, -1) for array in (weight, weight * target))
+    correlation = correlations(factors.log_timescale, gaps)
+
+    def conditional(gram: Array, projection: Array, values: Array, r: Array) -> tuple[Array, Array]:
+        return gram[r, r], projection[r] - (gram[r] * values).sum(0) + gram[r, r] * values[r]
+
+    by_row = _normal_equations(weight, weighted, factors.scores * active)
+
+    def draw_profile(r: Int[Array, ""], profiles: Array) -> Array:
+        precision, information = (each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r))
+        return profiles.at[r].set(_draw_profile(for_profiles[r], correlation[r], precision, information).ravel())
+
+    profiles = jax.lax.fori_loop(0, rank, draw_profile, factors.profiles.reshape(rank, -1))
+    by_column = _normal_equations(weight.T, weighted.T, profiles * active)
+
+    def draw_scores(r: Int[Array, ""], scores: Array) -> Array:
+        precision, information = conditional(*by_column, scores, r)
+        precision += 1 / (factors.factor_variance[r] * factors.column_variance)
+        return scores.at[r].set((information + jnp.sqrt(precision) * for_scores[r]) / precision)
+
+    scores = jax.lax.fori_loop(0, rank, draw_scores, factors.scores)
+    return _update_scales(scale_key, factors._replace(profiles=profiles.reshape(factors.profiles.shape), scores=scores), gaps)

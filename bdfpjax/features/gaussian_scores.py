@@ -1,0 +1,161 @@
+"""Scores for `LinearGaussian` from running sums over time, so that no proposal passes over the data."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from bdfpjax.features.allocation import Features
+from bdfpjax.features.linear_gaussian import (
+    LinearGaussian,
+    LoadingPosterior,
+    PanelNoise,
+    objects_last,
+    running_sum,
+)
+from bdfpjax.numerics.draws import open_uniform, to_normal
+from bdfpjax.numerics.fusion import materialise
+
+# Loadings drawn in one block at the start of a sweep. A fixed size keeps the cost free of the capacity.
+JOINT_DRAW_SIZE = 16
+
+
+class GaussianMemory(NamedTuple):
+    loadings: Float[Array, "slot variable"]
+    running_residual: Float[Array, "boundary variable object"]
+    """The running sum of precision · residual."""
+
+
+@dataclass(frozen=True)
+class GaussianScores:
+    """Implements `Scores`."""
+
+    noise: PanelNoise
+    loading_scale: Float[Array, " variable"]
+    span_window = 3
+    single_flips = None
+
+    @property
+    def num_uniforms(self) -> int:
+        return len(self.loading_scale)
+
+    def focus(self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]) -> "_GaussianFocus":
+        held = _Effect.of(self.noise, features.take(slots), memory.loadings[slots])
+        return _GaussianFocus(self, memory, held, slots)
+
+
+def begin_sweep(
+    key: PRNGKeyArray,
+    likelihood: LinearGaussian,
+    value: Float[ArrayLike, "time object variable"],
+    features: Features,
+    loadings: Float[Array, "slot variable"],
+) -> tuple[GaussianScores, GaussianMemory]:
+    """Redraw a random block of the filled slots' loadings jointly, and build the running sums."""
+    centred, observed = likelihood.centre(value)
+    noise, scale = likelihood.noise(observed), likelihood.loading_scales(loadings.shape[1])
+    uniforms = open_uniform(key, 1 + len(scale), features.capacity)
+    size = min(JOINT_DRAW_SIZE, features.capacity)
+    slots = jax.lax.top_k(features.filled + uniforms[0], size)[1]
+    block = features.take(slots)
+    residual = centred - objects_last(features.combine(loadings.at[slots].set(0)))
+    drawn = LoadingPosterior.given(block, noise, residual, scale).at(to_normal(uniforms[1:, :size]))
+    # Near-duplicate features can defeat the Cholesky factor. That does not depend on the loadings, so keep them.
+    drawn = jnp.where(jnp.isfinite(drawn).all(), drawn, loadings[slots])
+    residual -= objects_last(block.combine(drawn))
+    memory = GaussianMemory(loadings.at[slots].set(drawn), running_sum(noise.weigh(residual)))
+    return GaussianScores(noise, scale), memory
+
+
+class _Effect(NamedTuple):
+    """What some features take from the running residual."""
+
+    low: Float[Array, "row variable object"]
+    high: Float[Array, "row variable object"]
+    absorbed: Float[Array, "row variable object"]
+    height: Float[Array, "row variable object"]
+
+    @classmethod
+    def of(cls, noise: PanelNoise, rows: Features, loadings: Float[Array, "row variable"]) -> "_Effect":
+        low, high = noise.running_weight[rows.start], noise.running_weight[rows.stop]
+        loadings, members = materialise((loadings, rows.members.astype(loadings.dtype)))
+        return materialise(cls(low, high, noise.level_variance * (high - low), loadings[..., None] * members[:, None]))
+
+    def at(self, running_weight: Float[Array, "*boundary variable object"]) -> Float[Array, "*boundary variable object"]:
+        """The running weight never falls, so clipping it picks out a span."""
+        return sum(
+            (jnp.clip(running_weight, low, high) - low - running_weight * absorbed) * height
+            for low, high, absorbed, height in zip(*self, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class _GaussianFocus:
+    """Implements `Focus`."""
+
+    scores: GaussianScores
+    memory: GaussianMemory
+    held: _Effect
+    slots: Int[Array, " row"]
+
+    def _span_sums(self, start: Int[Array, "*span"], stop: Int[Array, "*span"]) -> tuple[Array, Array]:
+        """Over a span: the weight, and the weighted residual with the held features put back."""
+        before, after = self.scores.noise.running_weight[start], self.scores.noise.running_weight[stop]
+        residual = self.memory.running_residual[stop] + self.held.at(after)
+        residual -= self.memory.running_residual[start] + self.held.at(before)
+        return after - before, residual
+
+    def _information(self, weight: Float[Array, "... variable object"]) -> Float[Array, "... variable object"]:
+        return weight * jnp.maximum(1 - self.scores.noise.level_variance * weight, 0)
+
+    def _shared_information(
+        self, start: Int[Array, " 2"], stop: Int[Array, " 2"], weight: Float[Array, "2 variable object"]
+    ) -> Float[Array, "variable object"]:
+        noise = self.scores.noise
+        overlap = jnp.maximum(noise.running_weight[stop.min()] - noise.running_weight[start.max()], 0)
+        return overlap - noise.level_variance * weight[0] * weight[1]
+
+    def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
+        weight, residual = self._span_sums(start, stop)
+        loadings = self.memory.loadings[self.slots, :, None]
+        alone = (loadings * (residual - loadings * self._information(weight) / 2)).sum(1)
+        scores = [jnp.zeros_like(alone[0]), *alone]
+        if len(alone) == 2:
+            clash = (loadings[0] * loadings[1] * self._shared_information(start, stop, weight)).sum(0)
+            scores.append(alone.sum(0) - clash)
+        return jnp.stack(scores)
+
+    def founder_scores(self, start: Int[Array, ""], stop: Int[Array, ""]) -> Float[Array, " object"]:
+        weight, residual = self._span_sums(start, stop)
+        scale = self.scores.loading_scale[:, None]
+        precision = 1 + scale**2 * self._information(weight)
+        return ((scale * residual) ** 2 / precision - jnp.log(precision)).sum(0) / 2
+
+    def _posterior(self, rows: Features) -> tuple[Array, Array, Array]:
+        """Each row's precision and projection, the second's with the first integrated out; and their coupling."""
+        scale = self.scores.loading_scale
+        members = materialise(rows.members.astype(scale.dtype))[:, None]
+        weight, residual = self._span_sums(rows.start, rows.stop)
+        precision = 1 + scale**2 * (self._information(weight) * members).sum(-1)
+        projection = scale * (residual * members).sum(-1)
+        if rows.capacity == 1:
+            return precision, projection, jnp.zeros(())
+        shared = self._shared_information(rows.start, rows.stop, weight)
+        coupling = scale**2 * (shared * members[0] * members[1]).sum(-1)
+        slope = coupling / precision[0]
+        precision = jnp.stack([precision[0], jnp.maximum(precision[1] - slope * coupling, 1)])
+        return precision, jnp.stack([projection[0], projection[1] - slope * projection[0]]), slope
+
+    def log_evidence(self, rows: Features) -> Float[Array, ""]:
+        precision, projection, _ = self._posterior(rows)
+        return (projection**2 / precision - jnp.log(precision)).sum() / 2
+
+    def settle(self, rows: Features, uniforms: Float[Array, "row variable"]) -> GaussianMemory:
+        precision, projection, slope = self._posterior(rows)
+        drawn = (projection + jnp.sqrt(precision) * to_normal(uniforms)) / precision
+        drawn = drawn.at[0].add(-slope * drawn[-1]) * self.scores.loading_scale
+        noise = self.scores.noise
+        change = self.held.at(noise.running_weight) - _Effect.of(noise, rows, drawn).at(noise.running_weight)
+        return GaussianMemory(self.memory.loadings.at[self.slots].set(drawn), self.memory.running_residual + change)

@@ -1,0 +1,89 @@
+"""Moves that change one feature's members and span."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bdfpjax.features.allocation import Features, pack_members, pack_rows
+from bdfpjax.features.intensity import Intensity
+from bdfpjax.features.scores import Focus, Scores, membership_choices
+from bdfpjax.numerics.draws import accepts, open_uniform, to_category, to_choice, to_index, to_log_beta
+from bdfpjax.numerics.fusion import materialise
+
+
+def _with_words(row: Features, words: Int[Array, " word"]) -> Features:
+    return row.with_packed(pack_rows(row.start, row.stop, words))
+
+
+def _select(condition: Array, new: Features, old: Features) -> Features:
+    return old.with_packed(materialise(jnp.where(condition, new.packed, old.packed)))
+
+
+def _log_evidence_ratio(focus: Focus, new: Features, old: Features) -> Float[Array, ""]:
+    evidence = jax.lax.map(focus.log_evidence, old.with_packed(jnp.stack([new.packed, old.packed])))
+    return evidence[0] - evidence[1]
+
+
+def update_members(
+    uniforms: Float[Array, "row+1 object+1"], rows: Features, intensity: Intensity, scores: Scores, focus: Focus
+) -> Features:
+    """Draw the weights of one or two features, which makes the objects independent, then all memberships at once.
+
+    With two features, an object can trade one for the other, or join both where they cancel.
+    Keeping the old sets when a new one is empty is the Metropolis-Hastings step for the non-empty sets.
+    """
+    sizes, choices = rows.sizes, membership_choices(rows.capacity)
+    log_weight = jax.vmap(to_log_beta)(uniforms[1:, 1:], sizes + intensity.weight_shape, rows.num_objects - sizes + 1)
+    prior_log_odds = jnp.where(choices, log_weight - jnp.log(-jnp.expm1(log_weight)), 0).sum(1)
+    gains = materialise(focus.member_scores(rows.start, rows.stop))
+    chosen = to_category(uniforms[0, 1:], gains + prior_log_odds[:, None])
+    bits = jnp.arange(rows.capacity)[:, None]
+    proposed = _with_words(rows, pack_members((chosen >> bits) & 1))
+    keep = proposed.filled.all() & rows.filled.all()
+    if scores.single_flips is not None:
+        current = (rows.members << bits).sum(0)
+        promised = jnp.diff(jnp.take_along_axis(gains, jnp.stack([current, chosen]), axis=0), axis=0).sum()
+        keep &= accepts(uniforms[0, 0], _log_evidence_ratio(focus, proposed, rows) - promised)
+    return _select(keep, proposed, rows)
+
+
+def flip_members(
+    key: PRNGKeyArray, row: Features, intensity: Intensity, num_flips: Int[Array, ""], focus: Focus
+) -> Features:
+    """Gibbs updates of one membership at a time, from a random object on, for likelihoods that couple objects."""
+    uniforms = open_uniform(key, row.num_objects + 1)
+    first = to_index(uniforms[-1], row.num_objects)
+
+    def flip(step: Int[Array, ""], carry: tuple[Features, Array]) -> tuple[Features, Array]:
+        # Step -1 flips nobody and only scores the start, which saves compiling the model once more.
+        row, log_density = carry
+        chosen = (jnp.arange(row.num_objects) == (first + step) % row.num_objects) & (step >= 0)
+        flipped = _with_words(row, row.words[0] ^ pack_members(chosen))
+        flipped_density = focus.log_evidence(flipped) + intensity.log_by_size[flipped.sizes[0]]
+        keep = flipped.filled[0] & (uniforms[step] < jax.nn.sigmoid(flipped_density - log_density))
+        return _select(keep, flipped, row), jnp.where(keep, flipped_density, log_density)
+
+    return jax.lax.fori_loop(-1, num_flips, flip, (row, jnp.array(-jnp.inf, float)))[0]
+
+
+def num_span_uniforms(scores: Scores) -> int:
+    """How many uniforms `update_span` takes."""
+    return 3 + scores.span_window**2
+
+
+def update_span(
+    uniforms: Float[Array, " uniform"], row: Features, intensity: Intensity, scores: Scores, focus: Focus
+) -> Features:
+    """Gibbs over a grid of starts and stops that holds the current pair at a uniformly random position.
+
+    The grid's stride is usually 1, and now and then as long as a quarter of the series.
+    """
+    window = scores.span_window
+    stride = jnp.floor(max(row.num_times / 4, 1) ** jnp.maximum(2 * uniforms[0] - 1, 0)).astype(jnp.int32)
+    steps = stride * (jnp.arange(window, dtype=jnp.int32) - to_index(uniforms[1:3], window)[:, None])
+    start, stop = jnp.repeat(row.start[0] + steps[0], window), jnp.tile(row.stop[0] + steps[1], window)
+    valid = (start >= 0) & (start < stop) & (stop <= row.num_times)
+    start, stop = jnp.where(valid, start, row.start[0]), jnp.where(valid, stop, row.stop[0])
+    candidates = pack_rows(start, stop, row.words[0])[:, None]
+    log_density = jax.lax.map(focus.log_evidence, row.with_packed(candidates)) + intensity.log_span(start, stop)
+    return row.with_packed(candidates[to_choice(uniforms[3:], jnp.where(valid, log_density, -jnp.inf))])

@@ -1,0 +1,59 @@
+"""What the moves need from a likelihood."""
+
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from bdfpjax.features.allocation import Features
+
+Memory = Any
+"""Whatever a likelihood carries from one move to the next, such as a residual."""
+
+
+def membership_choices(num_rows: int) -> Bool[np.ndarray, "choice row"]:
+    """The ways that one object can belong to some features, counting in binary from none of them."""
+    return (np.arange(2**num_rows)[:, None] >> np.arange(num_rows)) & 1 > 0
+
+
+class Focus(Protocol):
+    """The likelihood as a function of one or two slots, all others held fixed.
+
+    Scores must not depend on which members and spans those slots hold now, except through
+    their values (loadings, or sites under the slots' plate): the reverse move sees the same scores.
+    """
+
+    def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
+        """Each object's gain in log likelihood from each of `membership_choices`, at the slots' values."""
+
+    def founder_scores(self, start: Int[Array, ""], stop: Int[Array, ""]) -> Float[Array, " object"]:
+        """A guide to each object's gain from being a new feature's only member. It need not be exact."""
+
+    def log_evidence(self, rows: Features) -> Float[Array, ""]:
+        """The log likelihood, up to a constant, with `rows` in the slots and any loadings integrated out."""
+
+    def settle(self, rows: Features, uniforms: Float[Array, "row value"]) -> Memory:
+        """The memory once `rows` are in the slots, with whatever was integrated out drawn afresh."""
+
+
+class Scores(Protocol):
+    """A likelihood, given everything but the allocation."""
+
+    @property
+    def span_window(self) -> int:
+        """How many positions of each end a span move can afford to compare."""
+
+    @property
+    def num_uniforms(self) -> int:
+        """How many uniforms `Focus.settle` needs for each row."""
+
+    @property
+    def single_flips(self) -> Int[Array, ""] | None:
+        """How many of a feature's memberships to update one at a time.
+
+        None promises that `Focus.member_scores` add up exactly. Otherwise they only guide a proposal,
+        and `Focus.log_evidence` must hold the slots' values fixed.
+        """
+
+    def focus(self, memory: Memory, features: Features, slots: Int[Array, " row"]) -> Focus:
+        """Single out some slots."""

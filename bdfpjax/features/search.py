@@ -1,0 +1,71 @@
+"""How hard each sweep works, and the search that the first part of warm-up adds to the exact moves.
+
+Features born in a rush get in each other's way: a true one ends up in fragments, or as a blend with
+corrections. So the search lets few features be born at a time, grows each at once, and regularly
+deletes those that look like fragments or corrections. None of that is done to draws that are kept.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from bdfpjax.features.allocation import Features, count_bits
+from bdfpjax.numerics.draws import open_uniform
+
+MIN_ROUNDS, FEATURES_PER_ROUND = 2, 10
+SEARCH_SHARE = 0.7
+# Sweeps without births at the start, so that the first features are not fitted to an arbitrary noise scale.
+SETTLING_SWEEPS = 20
+# Each cycle ends with a cull, then a pause in births while the survivors take up the slack.
+CYCLE_SWEEPS, PAUSE_SWEEPS = 12, 3
+NEWBORN_VISITS = 10
+TANGLE_Z_SCORE = 3.5
+NUM_CULL_CANDIDATES = 128
+
+
+class Plan(NamedTuple):
+    """One sweep's starting point and effort. After warm-up none of the effort depends on the allocation."""
+
+    features: Features
+    num_rounds: Int[Array, ""]
+    num_pairs: Int[Array, ""]
+    max_features: Int[Array, ""]
+    newborn_visits: Int[Array, ""]
+
+
+def _cull(key: PRNGKeyArray, features: Features) -> Features:
+    """Delete features that meet in time and share far more members than chance: mostly the smaller of each pair."""
+    cells, slots = jax.lax.top_k(features.num_cells, min(NUM_CULL_CANDIDATES, features.capacity))
+    large = features.take(slots)
+    share = large.sizes / large.num_objects
+    spread = jnp.sqrt(share * (1 - share) / large.num_objects**0.5)
+    excess = count_bits(large.words[:, None] & large.words) / large.num_objects - jnp.outer(share, share)
+    touching = (large.start[:, None] <= large.stop) & (large.start <= large.stop[:, None])
+    correlated = (excess > TANGLE_Z_SCORE * jnp.outer(spread, spread)) & (jnp.outer(spread, spread) > 0)
+    tangled: Bool[Array, "slot slot"] = touching & correlated & (slots[:, None] != slots)
+    uniforms = open_uniform(key, 1 + len(slots))
+    smaller = (tangled & (cells[:, None] <= cells)).any(1) & (uniforms[1:] < 0.75)
+    culled = jnp.where(uniforms[0] < 0.25, tangled.any(1), smaller)
+    return features.with_packed(features.packed.at[slots].multiply(1 - culled[:, None].astype(jnp.int32)))
+
+
+def plan_sweep(
+    key: PRNGKeyArray, features: Features, num_rounds: Int[Array, ""], iteration: Int[Array, ""], num_warmup: int
+) -> Plan:
+    """`num_rounds` is the previous sweep's."""
+    settling = min(SETTLING_SWEEPS, num_warmup // 5)
+    searching = iteration < int(SEARCH_SHARE * num_warmup)
+    until_births = CYCLE_SWEEPS - (iteration - settling) % CYCLE_SWEEPS
+    features = jax.lax.cond(searching & (until_births == PAUSE_SWEEPS), _cull, lambda _, same: same, key, features)
+    count = features.num_features
+    num_rounds = jnp.where(iteration < num_warmup, MIN_ROUNDS + count // FEATURES_PER_ROUND, num_rounds)
+    births = jnp.where((iteration < settling) | (until_births <= PAUSE_SWEEPS), 0, 1 + count // 20)
+    return Plan(
+        features,
+        num_rounds,
+        num_pairs=jnp.where(searching, jnp.minimum(2 * count, 20 + count // 2), num_rounds),
+        max_features=jnp.where(searching, count + births, features.capacity),
+        newborn_visits=jnp.where(searching, NEWBORN_VISITS, 1),
+    )

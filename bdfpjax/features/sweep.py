@@ -1,0 +1,116 @@
+"""One pass of moves over an allocation."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from bdfpjax.features import proposals, refine
+from bdfpjax.features.allocation import Features
+from bdfpjax.features.intensity import Intensity
+from bdfpjax.features.scores import Memory, Scores
+from bdfpjax.numerics.draws import accepts, to_choice, uniform_arrays
+from bdfpjax.numerics.fusion import materialise
+
+ROUND: tuple[proposals.Proposer, ...] = (
+    proposals.founder_birth_or_death,
+    proposals.split_or_merge,
+    proposals.founder_birth_or_death,
+    proposals.recombine,
+    proposals.founder_birth_or_death,
+    proposals.prior_birth_or_death,
+)
+
+
+class Chain(NamedTuple):
+    """What the moves update."""
+
+    features: Features
+    memory: Memory
+
+
+def refine_each(
+    key: PRNGKeyArray, chain: Chain, intensity: Intensity, scores: Scores, visits: Int[Array, " slot"]
+) -> Chain:
+    """Update the members, span and loading of each slot in turn, `visits` times over. Empty slots must have none."""
+    finished_after = jnp.cumsum(visits)
+
+    def visit(step: Int[Array, ""], chain: Chain) -> Chain:
+        features, memory = chain
+        shapes = (2, features.num_objects + 1), (refine.num_span_uniforms(scores),), (1, scores.num_uniforms)
+        for_members, for_span, for_values = uniform_arrays(jax.random.fold_in(key, 2 * step), *shapes)
+        slots = (finished_after <= step).sum(keepdims=True, dtype=jnp.int32)
+        focus = scores.focus(memory, features, slots)
+        row = refine.update_members(for_members, features.take(slots), intensity, scores, focus)
+        if scores.single_flips is not None:
+            flip_key = jax.random.fold_in(key, 2 * step + 1)
+            row = refine.flip_members(flip_key, row, intensity, scores.single_flips, focus)
+        row = refine.update_span(for_span, row, intensity, scores, focus)
+        return Chain(features.put(slots, row), focus.settle(row, for_values))
+
+    return jax.lax.fori_loop(0, finished_after[-1], visit, chain)
+
+
+def exchange_members(
+    key: PRNGKeyArray, chain: Chain, intensity: Intensity, scores: Scores, num_pairs: Int[Array, ""] | int
+) -> Chain:
+    """Update the members of random pairs of features jointly. Pairs are picked by their spans, which stay put."""
+    start, stop, filled = chain.features.start, chain.features.stop, chain.features.filled
+
+    def visit(step: Int[Array, ""], chain: Chain) -> Chain:
+        features, memory = chain
+        shapes = (2, features.capacity), (3, features.num_objects + 1), (2, scores.num_uniforms)
+        for_slots, for_members, for_values = uniform_arrays(jax.random.fold_in(key, step), *shapes)
+        first = to_choice(for_slots[0], jnp.log(filled.astype(float)))
+        overlap = jnp.maximum(jnp.minimum(stop, stop[first]) - jnp.maximum(start, start[first]), 0)
+        hull = jnp.maximum(stop, stop[first]) - jnp.minimum(start, start[first])
+        likeness = (overlap / jnp.maximum(hull, 1)).at[first].set(0)
+        # With no partner the second slot is none, and nobody moves.
+        second = jnp.where(likeness.any(), to_choice(for_slots[1], jnp.log(likeness)), features.capacity)
+        slots = materialise(jnp.stack([first, second]))
+        focus = scores.focus(memory, features, slots)
+        rows = refine.update_members(for_members, features.take(slots), intensity, scores, focus)
+        return Chain(features.put(slots, rows), focus.settle(rows, for_values))
+
+    return jax.lax.fori_loop(0, num_pairs, visit, chain)
+
+
+def restructure(
+    key: PRNGKeyArray,
+    chain: Chain,
+    intensity: Intensity,
+    scores: Scores,
+    num_rounds: Int[Array, ""] | int,
+    max_features: Int[Array, ""] | int,
+    proposers: Sequence[proposals.Proposer] = ROUND,
+) -> tuple[Chain, Bool[Array, ""]]:
+    """Metropolis-Hastings with each proposer in turn, and whether the slots were ever all in use.
+
+    `num_rounds` must not depend on the current allocation.
+    """
+    distinct = list(dict.fromkeys(proposers))
+    order = jnp.array([distinct.index(proposer) for proposer in proposers])
+
+    def attempt(step: Int[Array, ""], carry: tuple[Chain, Array]) -> tuple[Chain, Array]:
+        (features, memory), was_full = carry
+        shapes = (12,), (2, features.capacity), (features.num_times,), (3, features.num_objects)
+        *dice, for_values = uniform_arrays(jax.random.fold_in(key, step), *shapes, (2, scores.num_uniforms))
+        arguments = proposals.Dice(*dice), features, intensity, partial(scores.focus, memory, features)
+        slots, rows, log_correction = jax.lax.switch(
+            order[step % len(order)], [partial(proposer, *arguments) for proposer in distinct]
+        )
+        focus, proposed = scores.focus(memory, features, slots), features.with_packed(rows)
+        pair = features.with_packed(jnp.stack([rows, features.take(slots).packed]))
+        log_density = jax.lax.map(focus.log_evidence, pair) + intensity.log_product(pair)
+        allowed = features.num_features + pair.num_features[0] - pair.num_features[1] <= max_features
+        chain = jax.lax.cond(
+            allowed & accepts(dice[0][-1], log_density[0] - log_density[1] + log_correction),
+            lambda: Chain(features.put(slots, proposed), focus.settle(proposed, for_values)),
+            lambda: Chain(features, memory),
+        )
+        return chain, was_full | chain.features.filled.all()
+
+    return jax.lax.fori_loop(0, num_rounds * len(order), attempt, (chain, chain.features.filled.all()))

@@ -1,0 +1,1 @@
+"""One-call fits and their results."""

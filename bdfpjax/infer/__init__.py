@@ -1,0 +1,1 @@
+"""The `GibbsNUTS` kernel and the runner that the fits use."""

@@ -1,0 +1,92 @@
+"""Random draws made from given uniforms.
+
+A call to `jax.random` costs as much to compile and run as a small move, so each move
+draws one array of uniforms and turns it into whatever it needs with these functions.
+"""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from itertools import accumulate
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from bdfpjax.numerics.fusion import materialise
+
+
+def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A Philox key derived from any key: on CPU it is three times faster than the default, and compiles no loops.
+
+    Keep it from users' distributions, since `jax.random.poisson` refuses it.
+    """
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+
+
+def open_uniform(key: PRNGKeyArray, *shape: int) -> Float[Array, "..."]:
+    """Uniform draws that are never 0 or 1."""
+    eps = jnp.finfo(jnp.result_type(float)).eps
+    return materialise(jax.random.uniform(key, shape) + eps / 2)
+
+
+def uniform_arrays(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Array]:
+    """Several `open_uniform` arrays for the price of one."""
+    ends = list(accumulate(map(math.prod, shapes)))
+    pieces = jnp.split(open_uniform(key, ends[-1]), ends[:-1])
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def to_normal(uniform: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Standard normal draws."""
+    return ndtri(uniform)
+
+
+def to_index(uniform: Float[Array, "*shape"], size: Int[ArrayLike, "*#shape"]) -> Int[Array, "*shape"]:
+    """Integers uniform on `0, ..., size - 1`."""
+    return jnp.minimum(jnp.floor(uniform * size), size - 1).astype(jnp.int32)
+
+
+def to_choice(uniforms: Float[Array, " option"], log_weights: Float[Array, " option"]) -> Int[Array, ""]:
+    """An index drawn in proportion to `exp(log_weights)`, by the Gumbel-max trick."""
+    return jnp.argmax(log_weights - jnp.log(-jnp.log(uniforms))).astype(jnp.int32)
+
+
+def to_category(uniforms: Float[Array, " draw"], log_weights: Float[Array, "option draw"]) -> Int[Array, " draw"]:
+    """One index for each column of `log_weights`, for a handful of options."""
+    top = reduce(jnp.maximum, log_weights)
+    *below, total = accumulate(jnp.exp(row - top) for row in log_weights)
+    return sum(((uniforms * total > bound).astype(jnp.int32) for bound in below), jnp.zeros((), jnp.int32))
+
+
+def to_log_beta(
+    uniforms: Float[Array, " term"], first: Float[ArrayLike, ""], second: Int[ArrayLike, ""]
+) -> Float[Array, ""]:
+    """The log of a `Beta(first, second)` draw, for an integer `second <= len(uniforms)`.
+
+    That law is the product of `Beta(first + j, 1)` over `j < second`, so no rejection loop is needed.
+    """
+    term = jnp.arange(len(uniforms))
+    return jnp.where(term < second, jnp.log(uniforms) / (first + term), 0).sum()
+
+
+def accepts(uniform: Float[Array, "*shape"], log_ratio: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:
+    """The Metropolis-Hastings decision; a NaN ratio rejects."""
+    return jnp.log(uniform) < log_ratio
+
+
+def random_walk(
+    uniforms: Float[Array, "step 2 *shape"],
+    log_density: Callable[[Float[Array, "*shape"]], Float[Array, "*shape"]],
+    value: Float[Array, "*shape"],
+    width: Float[ArrayLike, "*#shape"],
+) -> Float[Array, "*shape"]:
+    """Metropolis steps on independent scalars, each uniform within `width`."""
+
+    def step(value: Array, uniforms: Array) -> tuple[Array, None]:
+        both = jnp.stack([value + width * (2 * uniforms[0] - 1), value])
+        proposed, current = jax.vmap(log_density)(both)
+        return jnp.where(accepts(uniforms[1], proposed - current), both[0], value), None
+
+    return jax.lax.scan(step, value, uniforms)[0]

@@ -1,0 +1,19 @@
+"""Control over what XLA fuses."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Tree = TypeVar("Tree")
+
+
+def materialise(values: Tree) -> Tree:
+    """The same values, computed once and stored.
+
+    On CPU, XLA inlines cheap producers into their consumers, so a small array that is broadcast over
+    a large one is recomputed for every element, random bits included. JAX 0.10 drops a plain
+    `optimization_barrier` before that step, but not a branch on one.
+    """
+    always = jax.lax.optimization_barrier(jnp.array(True))
+    return jax.lax.cond(always, lambda: values, lambda: jax.tree.map(jnp.zeros_like, values))
