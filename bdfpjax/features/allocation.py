@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 # Words of 24 bits survive a trip through float32.
 WORD_BITS = 24
+BLOCK_SLOTS = 32
 SLOT_OWNER = "bdfpjax_slot_owner"
 
 
@@ -99,13 +101,13 @@ class Features:
     @property
     def members(self) -> Bool[Array, "*batch slot object"]:
         """Which objects hold each feature: the transpose of the paper's S."""
-        bits = (self.words[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.int32)) & 1
+        bits = (self.words[..., None] >> np.arange(WORD_BITS, dtype=np.int32)) & 1
         return bits.reshape(*bits.shape[:-2], bits.shape[-2] * WORD_BITS)[..., : self.num_objects] > 0
 
     @property
     def alive(self) -> Bool[Array, "*batch slot time"]:
         """When each feature is alive."""
-        index = jnp.arange(self.num_times)
+        index = np.arange(self.num_times)
         return (self.start[..., None] <= index) & (index < self.stop[..., None])
 
     def allocation(self) -> Float[Array, "*batch time object slot"]:
@@ -114,13 +116,28 @@ class Features:
         return alive.astype(float)[..., :, None, :] * members.astype(float)[..., None, :, :]
 
     def combine(
-        self, loadings: Float[Array, "*batch slot variable"]
+        self, loadings: Float[Array, "*#batch slot variable"]
     ) -> Float[Array, "*batch time object variable"]:
         """`allocation() @ loadings`, without building the allocation."""
+        if self.packed.ndim == loadings.ndim == 2 and self.capacity > 2 * BLOCK_SLOTS:
+            return jnp.swapaxes(self._combine_filled(loadings), -1, -2)
+        return jnp.swapaxes(self._combine_all(loadings), -1, -2)
+
+    def _combine_all(self, loadings: Array) -> Float[Array, "*batch time variable object"]:
         profiles = self.alive[..., :, :, None] * loadings[..., :, None, :]
-        members = self.members.astype(profiles.dtype)
-        signal = jnp.einsum("...ktd,...kn->...tdn", profiles, members, precision="highest")
-        return jnp.swapaxes(signal, -1, -2)
+        return jnp.einsum("...ktd,...kn->...tdn", profiles, self.members.astype(profiles.dtype), precision="highest")
+
+    def _combine_filled(self, loadings: Array) -> Float[Array, "time variable object"]:
+        """Block by block, skipping the empty slots, so that spare capacity costs no time."""
+        size = -(-self.capacity // BLOCK_SLOTS) * BLOCK_SLOTS
+        order = jnp.pad(jnp.argsort(~self.filled), (0, size - self.capacity), constant_values=self.capacity)
+
+        def add(total: Array, slots: Array) -> tuple[Array, None]:
+            block = self.take(slots)
+            return jax.lax.cond(block.filled[0], lambda: total + block._combine_all(loadings[slots]), lambda: total), None
+
+        nothing = jnp.zeros((self.num_times, loadings.shape[1], self.num_objects), loadings.dtype)
+        return jax.lax.scan(add, nothing, order.reshape(-1, BLOCK_SLOTS))[0]
 
     def plate(self, name: str = "slot", dim: int | None = None) -> numpyro.plate:
         """A NumPyro plate for sites that have one value for each slot."""

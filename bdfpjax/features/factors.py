@@ -17,7 +17,7 @@ from bdfpjax.numerics.fusion import materialise
 FACTOR_DEGREES, FACTOR_SQUARES = 2, 2e-3
 COLUMN_DEGREES = 4
 LOG_TIMESCALE_MEAN, LOG_TIMESCALE_SD = 1.0, 1.5
-# Keeps a profile's precision matrix well conditioned in float32.
+# Keeps a profile's innovations above float32's rounding.
 MAX_CORRELATION = 0.9995
 
 
@@ -38,7 +38,7 @@ class Factors(NamedTuple):
     def term(self, num_active: Int[Array, ""] | int) -> Float[Array, "time row column"]:
         """The sum of the first `num_active` factors."""
         scores = self.scores * (jnp.arange(len(self.scores)) < num_active)[:, None]
-        return jnp.einsum("rta,rb->tab", self.profiles, scores, precision="highest")
+        return jnp.tensordot(self.profiles, scores, (0, 0), precision="highest")
 
 
 def correlations(log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]) -> Float[Array, "rank gap"]:
@@ -55,22 +55,28 @@ def _normal_equations(
 
 
 def _draw_profile(
-    normals: Float[Array, "2 time row"],
+    normals: Float[Array, "time row"],
     correlation: Float[Array, " gap"],
     precision: Float[Array, "time row"],
     information: Float[Array, "time row"],
 ) -> Float[Array, "time row"]:
-    """Solve the tridiagonal normal equations with noise on the right that gives the solution its posterior law."""
+    """Pass the evidence backwards through time, then draw forwards."""
     if len(correlation) == 0:
-        return (information + jnp.sqrt(1 + precision) * normals[0]) / (1 + precision)
-    # The prior precision is BᵀB, where B turns a profile into its standardised innovations.
-    own = jnp.pad(1 / jnp.sqrt(1 - correlation**2), (1, 0), constant_values=1)[:, None]
-    by_next = jnp.pad(-correlation[:, None] * own[1:], ((0, 1), (0, 0)))
-    prior_noise = own * normals[1] + by_next * jnp.roll(normals[1], -1, 0)
-    right = information + jnp.sqrt(precision) * normals[0] + prior_noise
-    upper = jnp.broadcast_to(by_next * jnp.roll(own, -1, 0), right.shape)
-    bands = jnp.roll(upper, 1, 0), own**2 + by_next**2 + precision, upper
-    return jax.lax.linalg.tridiagonal_solve(*(band.T for band in bands), right.T[..., None])[..., 0].T
+        return (information + jnp.sqrt(1 + precision) * normals) / (1 + precision)
+
+    def gather(later: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        link, normal, precision, information = step
+        precision, information, innovation = precision + later[0], information + later[1], 1 - link**2
+        gain = 1 / (1 + innovation * precision)
+        offset = innovation * gain * information + jnp.sqrt(innovation * gain) * normal
+        return (link**2 * gain * precision, link * gain * information), (link * gain, offset)
+
+    def draw(previous: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        value = step[0] * previous + step[1]
+        return value, value
+
+    nothing, steps = jnp.zeros_like(normals[0]), (jnp.pad(correlation, (1, 0)), normals, precision, information)
+    return jax.lax.scan(draw, nothing, jax.lax.scan(gather, (nothing, nothing), steps, reverse=True)[1])[1]
 
 
 def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"]) -> Factors:
@@ -122,7 +128,7 @@ def update_factors(
     if rank == 0:
         return factors
     normal_key, scale_key = jax.random.split(key)
-    shapes = (rank, 2, num_times, num_rows), factors.scores.shape
+    shapes = factors.profiles.shape, factors.scores.shape
     for_profiles, for_scores = materialise([to_normal(each) for each in uniform_arrays(normal_key, *shapes)])
     active = (jnp.arange(rank) < num_active)[:, None]
     weight, weighted = (array.reshape(num_times * num_rows, -1) for array in (weight, weight * target))

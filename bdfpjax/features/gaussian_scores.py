@@ -10,10 +10,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.linear_gaussian import (
     LinearGaussian,
-    LoadingPosterior,
     PanelNoise,
     objects_last,
     running_sum,
+    solve_loadings,
 )
 from bdfpjax.numerics.draws import open_uniform, to_normal
 from bdfpjax.numerics.fusion import materialise
@@ -61,7 +61,7 @@ def begin_sweep(
     slots = jax.lax.top_k(features.filled + uniforms[0], size)[1]
     block = features.take(slots)
     residual = centred - objects_last(features.combine(loadings.at[slots].set(0)))
-    drawn = LoadingPosterior.given(block, noise, residual, scale).at(to_normal(uniforms[1:, :size]))
+    drawn = solve_loadings(block, noise, residual, scale, to_normal(uniforms[1:, :size]))[0]
     # Near-duplicate features can defeat the Cholesky factor. That does not depend on the loadings, so keep them.
     drawn = jnp.where(jnp.isfinite(drawn).all(), drawn, loadings[slots])
     residual -= objects_last(block.combine(drawn))

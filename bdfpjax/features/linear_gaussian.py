@@ -25,6 +25,11 @@ def running_sum(array: Float[Array, "time ..."]) -> Float[Array, "boundary ..."]
     return jax.lax.associative_scan(jnp.add, jnp.concatenate([jnp.zeros_like(array[:1]), array]))
 
 
+def time_sum(array: Float[Array, "time variable object"]) -> Float[Array, "variable object"]:
+    """The sum over time, as a product: on CPU that is several times faster than a reduction over a leading axis."""
+    return jnp.tensordot(jax.lax.optimization_barrier(jnp.ones(len(array), array.dtype)), array, 1, precision="highest")
+
+
 class PanelNoise(NamedTuple):
     """The precision of a panel's noise and levels together. Missing entries have no weight."""
 
@@ -35,7 +40,7 @@ class PanelNoise(NamedTuple):
 
     def level_mean(self, residual: Float[Array, "time variable object"]) -> Float[Array, "variable object"]:
         """The mean of each level given a residual."""
-        return self.level_variance * (self.weight * residual).sum(0)
+        return self.level_variance * time_sum(self.weight * residual)
 
     def weigh(self, residual: Float[Array, "time variable object"]) -> Float[Array, "time variable object"]:
         """The precision times a residual."""
@@ -46,7 +51,7 @@ class PanelNoise(NamedTuple):
     ) -> Float[Array, "variable slot"]:
         """Zᵀ · precision · residual."""
         members = features.members.astype(residual.dtype)
-        by_time = jnp.einsum("tdn,kn->tdk", self.weigh(residual), members, precision="highest")
+        by_time = jnp.matmul(self.weigh(residual), members.T, precision="highest")
         return (by_time * features.alive.T[:, None, :]).sum(0)
 
     def gram(self, features: Features) -> Float[Array, "variable slot slot"]:
@@ -63,31 +68,28 @@ class PanelNoise(NamedTuple):
         return jnp.where(overlap, shared, 0) - absorbed
 
 
-class LoadingPosterior(NamedTuple):
-    """The Gaussian law of the loadings, in units of their prior scale."""
+def solve_loadings(
+    features: Features,
+    noise: PanelNoise,
+    residual: Float[Array, "time variable object"],
+    scale: Float[Array, " variable"],
+    normals: Float[Array, "variable slot"],
+) -> tuple[Float[Array, "slot variable"], Float[Array, ""]]:
+    """The loadings that explain `residual`: a posterior draw if `normals` are standard normal, the mean if zero.
 
-    scale: Float[Array, " variable"]
-    cholesky: Float[Array, "variable slot slot"]
-    whitened_mean: Float[Array, "variable slot"]
+    Also the log of the factor by which the data shrink the loadings' volume.
+    """
 
-    @classmethod
-    def given(
-        cls,
-        features: Features,
-        noise: PanelNoise,
-        residual: Float[Array, "time variable object"],
-        scale: Float[Array, " variable"],
-    ) -> "LoadingPosterior":
-        """`residual` is what these features are to explain."""
-        precision = jnp.eye(features.capacity) + scale[:, None, None] ** 2 * noise.gram(features)
+    def solve(system: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        precision, projection, normals = system
         cholesky = jnp.linalg.cholesky(precision)
-        projection = scale[:, None] * noise.project(features, residual)
-        return cls(scale, cholesky, solve_triangular(cholesky, projection[..., None], lower=True)[..., 0])
+        whitened = solve_triangular(cholesky, projection, lower=True) + normals
+        return solve_triangular(cholesky, whitened, lower=True, trans=1), jnp.log(jnp.diag(cholesky)).sum()
 
-    def at(self, normals: Float[ArrayLike, "#variable #slot"]) -> Float[Array, "slot variable"]:
-        """A draw if `normals` are standard normal; the mean if they are zero."""
-        target = (self.whitened_mean + normals)[..., None]
-        return solve_triangular(self.cholesky, target, lower=True, trans=1)[..., 0].T * self.scale
+    precision = jnp.eye(features.capacity) + scale[:, None, None] ** 2 * noise.gram(features)
+    # One variable at a time: batched LAPACK calls on CPU can deadlock when chains run on several threads.
+    loadings, log_shrinkage = jax.lax.map(solve, (precision, scale[:, None] * noise.project(features, residual), normals))
+    return loadings.T * scale, log_shrinkage.sum()
 
 
 class _RealOrMissing(constraints.ParameterFreeConstraint):
@@ -193,10 +195,10 @@ class LinearGaussian(Distribution):
         variance = self._working(self.noise_scale) ** 2
 
         def over_time(array: Array, factor: Array) -> Array:
-            return array.sum(0) * factor[0] if len(factor) == 1 else (array * factor).sum(0)
+            return time_sum(array) * factor[0] if len(factor) == 1 else time_sum(array * factor)
 
         # Squares are taken about each series' mean: about zero, a large level would swamp them.
-        offset = residual.sum(0) / jnp.maximum(observed.sum(0), 1)
+        offset = time_sum(residual) / jnp.maximum(time_sum(observed), 1)
         deviation = (residual - offset) * observed
         weight, drift = over_time(observed, 1 / variance), over_time(deviation, 1 / variance)
         level_variance = self._working(self.level_scale)[0] ** 2
@@ -210,20 +212,20 @@ class LinearGaussian(Distribution):
         loading_terms = squares / scale**2 + self.features.num_features * (2 * jnp.log(scale) + LOG_2PI)
         return -0.5 * jnp.concatenate([data_terms.ravel(), loading_terms])
 
-    def _posterior(self, value: Float[ArrayLike, "time object variable"]) -> LoadingPosterior:
+    def _solve(self, value: Float[ArrayLike, "time object variable"], key: PRNGKeyArray | None) -> tuple[Array, Array]:
         centred, observed = self.centre(value)
-        scale = self.loading_scales(centred.shape[1])
-        return LoadingPosterior.given(self.features, self.noise(observed), centred, scale)
+        shape = centred.shape[1], self.features.capacity
+        normals = jnp.zeros(shape) if key is None else jax.random.normal(key, shape)
+        return solve_loadings(self.features, self.noise(observed), centred, self.loading_scales(shape[0]), normals)
 
     def log_prob(self, value: Float[ArrayLike, "*batch time object variable"]) -> Float[Array, "*batch"]:
         """The exact log density of the observed entries."""
         if jnp.ndim(value) > 3:
             return jax.vmap(self.log_prob)(value)
         # The joint density at the loadings' mode, over their posterior density there.
-        posterior = self._posterior(value)
-        log_volume = self.features.num_features * (jnp.log(posterior.scale) + LOG_2PI / 2).sum()
-        log_volume -= jnp.log(jnp.diagonal(posterior.cholesky, axis1=1, axis2=2)).sum()
-        return self.joint_terms(value, posterior.at(0.0)).sum() + log_volume
+        mode, log_shrinkage = self._solve(value, None)
+        log_volume = self.features.num_features * (jnp.log(self.loading_scales(mode.shape[1])) + LOG_2PI / 2).sum()
+        return self.joint_terms(value, mode).sum() + log_volume - log_shrinkage
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Float[Array, "..."]:
         """Panels with loadings and levels from their priors. To condition on data, use `sample_posterior`."""
@@ -240,8 +242,7 @@ class LinearGaussian(Distribution):
     ) -> tuple[Float[Array, "slot variable"], Float[Array, "time object variable"]]:
         """Given data, a draw of the loadings and of the noise-free panel, missing entries included."""
         loading_key, level_key = jax.random.split(key)
-        posterior = self._posterior(value)
-        loadings = posterior.at(jax.random.normal(loading_key, posterior.whitened_mean.shape))
+        loadings, _ = self._solve(value, loading_key)
         signal = self.features.combine(loadings)
         centred, observed = self.centre(value)
         noise = self.noise(observed)

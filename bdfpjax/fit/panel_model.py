@@ -1,46 +1,48 @@
-"""The NumPyro model behind `fit_features`, and one sweep over it."""
+"""The model behind `fit_features`, and the compiled steps of a sweep over it."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpyro
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from numpyro.distributions import Distribution
-from numpyro.infer import init_to_median
+from numpyro.distributions import Distribution, biject_to
+from numpyro.infer import init_to_feasible
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.features.background import MAX_OBJECT_RANK, Background, update_background
-from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last
+from bdfpjax.features.baselines import Baselines, update_levels, update_noise
+from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last, time_sum
 from bdfpjax.features.priors import BDFP, BEP, IBP, FeaturePrior
+from bdfpjax.features.trends import Trends, update_trends
 from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
 from bdfpjax.numerics.draws import fast_key
 
-# Trends join one at a time, so that each finds the largest pattern that the others left.
-SWEEPS_PER_TREND = 2
+Panel = Float[Array, "time variable object"]
 
 
 class PanelData(NamedTuple):
     """Everything that can change without a new compilation."""
 
-    y: Float[Array, "time object variable"]
-    """Centred, and in multiples of `unit`."""
+    y: Panel
+    """Centred, in multiples of `unit`, and NaN where missing."""
     unit: Float[Array, " variable"]
     times: Float[Array, " time"]
     typical_gap: Float[Array, ""]
     hyperparameters: dict[str, Distribution | Array]
     """Priors or fixed values, in the data's own units."""
-    trend_start: Int[Array, ""]
-    """The sweep at which trends begin to join the model."""
+    guesses: dict[str, Array]
+    """Where sampled hyperparameters start."""
 
 
-class PanelChain(NamedTuple):
+class PanelState(NamedTuple):
     kernel: GibbsNUTSState
-    background: Background
-    fitted: Float[Array, "time object variable"]
-    """This draw's noise-free panel."""
+    baselines: Baselines
+    trend: Panel
+    """The trends' sum."""
+    key: PRNGKeyArray
 
 
 @dataclass(frozen=True)
@@ -50,71 +52,117 @@ class PanelModel:
     prior: str
     stationary: bool
     with_levels: bool
-    with_trends: bool
     vary_noise: bool
     capacity: int
     num_warmup: int
 
-    def feature_prior(self, values: dict[str, Array], times: Array, num_objects: int) -> FeaturePrior:
-        """The prior at the given hyperparameters."""
-        shared = {"times": times, "num_objects": num_objects, "capacity": self.capacity, "validate_args": False}
+    def _feature_prior(self, values: dict[str, Array], times: Array, num_objects: int) -> FeaturePrior:
+        shared: dict[str, Any] = {"times": times, "num_objects": num_objects, "capacity": self.capacity}
         if self.prior == "ibp":
             return IBP(values["alpha"], **shared)
         if self.prior == "bdfp":
             return BDFP(values["alpha"], values["birth_rate"], **shared)
-        return BEP(values["alpha"], values["birth_rate"], truncation=values["truncation"], stationary=self.stationary, **shared)
+        truncation = values["truncation"]
+        return BEP(values["alpha"], values["birth_rate"], truncation=truncation, stationary=self.stationary, **shared)
 
-    def __call__(self, data: PanelData, background: Background) -> None:
+    def __call__(self, data: PanelData, baselines: Baselines, trend: Panel) -> None:
+        """The NumPyro model, given the parts that have conjugate updates of their own."""
         values = {
             name: numpyro.sample(name, given) if isinstance(given, Distribution) else numpyro.deterministic(name, given)
             for name, given in data.hyperparameters.items()
         }
-        prior = self.feature_prior(values, data.times, data.y.shape[1])
+        prior = self._feature_prior(values, data.times, data.y.shape[2])
         features = prior.unpack(numpyro.sample("features", prior))
         numpyro.deterministic("num_features", features.num_features)
         likelihood = LinearGaussian(
             features,
-            values["noise_scale"] / data.unit / jnp.sqrt(background.noise_precision)[:, None],
+            values["noise_scale"] / data.unit / jnp.sqrt(baselines.noise_precision)[:, None],
             values["loading_scale"] / data.unit,
-            mean=objects_last(background.level_mean() + background.trend),
+            mean=objects_last(baselines.shared_levels() + trend),
             level_scale=values.get("level_scale", 0.0) / data.unit,
-            validate_args=False,
         )
-        numpyro.sample("y", likelihood, obs=data.y)
+        numpyro.sample("y", likelihood, obs=objects_last(data.y))
+
+    def _kernel(self) -> GibbsNUTS:
+        return GibbsNUTS(self, init_strategy=init_to_feasible, on_overflow="record").for_warmup(self.num_warmup)
 
     @partial(jax.jit, static_argnums=0)
-    def start(self, key: PRNGKeyArray, data: PanelData) -> PanelChain:
-        """A chain with no features and no background."""
-        background = Background.blank(data.y.shape, self.with_trends)
-        state = _kernel(self).init(key, self.num_warmup, None, (data, background))
-        return PanelChain(state, background, jnp.zeros_like(data.y))
+    def start(self, key: PRNGKeyArray, data: PanelData) -> PanelState:
+        """No features, levels or trends."""
+        baselines, trend = Baselines.blank(*data.y.shape[:0:-1]), jnp.zeros_like(data.y)
+        guesses = {}
+        for name, prior in data.hyperparameters.items():
+            if isinstance(prior, Distribution):
+                guess = data.guesses[name].mean() if prior.shape() == () else data.guesses[name]
+                guesses[name] = jnp.nan_to_num(biject_to(prior.support).inv(guess), posinf=0, neginf=0)
+        key, own_key = jax.random.split(key)
+        state = self._kernel().init(key, self.num_warmup, guesses, (data, baselines, trend))
+        return PanelState(state, baselines, trend, fast_key(own_key))
 
     @partial(jax.jit, static_argnums=0)
-    def sweep(self, chain: PanelChain, data: PanelData) -> tuple[PanelChain, dict[str, Array]]:
-        """The kernel given the background, then the background given the rest; and the sweep's small values."""
-        kernel, background = _kernel(self), chain.background
-        state = kernel.sample(chain.kernel, (data, background), {})
-        values = kernel.postprocess_fn((data, background), {})(state.z)
-        features = Features(values.pop("features"), *data.y.shape[:2])
-        fitted = features.combine(state.loadings["y"])
-        if self.with_levels:
-            key, next_key = jax.random.split(state.rng_key)
-            state = state._replace(rng_key=next_key)
-            num_trends = jnp.clip((state.i - data.trend_start) // SWEEPS_PER_TREND, 0, MAX_OBJECT_RANK)
-            background = update_background(
-                fast_key(key),
-                background._replace(num_trends=num_trends.astype(jnp.int32)),
-                objects_last(data.y - fitted),
-                jnp.diff(data.times) / data.typical_gap,
-                values["noise_scale"] / data.unit,
-                values["level_scale"] / data.unit,
-                self.vary_noise,
-            )
-            fitted += objects_last(background.levels + background.trend)
-        stats = {"diverging": state.diverging, "n_steps": state.num_steps, "overflow": state.overflow}
-        return PanelChain(state, background, fitted), values | stats
+    def move_features(
+        self, state: GibbsNUTSState, *arguments: Any
+    ) -> tuple[GibbsNUTSState, dict[str, Array], Panel]:
+        """One sweep of the kernel, its hyperparameters and statistics, and the features' part of the panel."""
+        kernel, (num_times, _, num_objects) = self._kernel(), arguments[0].y.shape
+        state = kernel.sample(state, arguments, {})
+        values = kernel.postprocess_fn(arguments, {})(state.z)
+        signal = Features(values.pop("features"), num_times, num_objects).combine(state.loadings["y"])
+        return state, values | {"diverging": state.diverging, "overflow": state.overflow}, objects_last(signal)
+
+    def compile(self, data: PanelData, with_trends: bool) -> None:
+        """Compile the steps side by side, which the first sweep would do one after another."""
+        key = jax.random.key(0)
+        start = type(self).start.trace(self, key, data)
+        state = start.out_info
+        steps = [type(self).move_features.trace(self, state.kernel, data, state.baselines, state.trend), start]
+        values = steps[0].out_info[1]
+        with ThreadPoolExecutor() as pool:
+            jobs = [pool.submit(step.lower().compile) for step in steps]
+            if self.with_levels:
+                arguments = state.key, state.baselines, data, values, data.y, data.y
+                jobs.append(pool.submit(move_baselines.lower(self.vary_noise, *arguments).compile))
+            if with_trends:
+                arguments = state.key, blank_trends(data), data, data.y, data.y, 0
+                jobs.append(pool.submit(move_trends.lower(*arguments).compile))
+        for job in jobs:
+            job.result()
 
 
-@lru_cache(maxsize=64)
-def _kernel(model: PanelModel) -> GibbsNUTS:
-    return GibbsNUTS(model, init_strategy=init_to_median(num_samples=3), on_overflow="record")
+@partial(jax.jit, static_argnums=0)
+def move_baselines(
+    vary_noise: bool,
+    key: PRNGKeyArray,
+    baselines: Baselines,
+    data: PanelData,
+    values: dict[str, Array],
+    signal: Panel,
+    trend: Panel,
+) -> tuple[PRNGKeyArray, Baselines, Panel, Panel]:
+    """The next key and the new baselines; then the features and levels together, and each entry's noise precision."""
+    next_key, level_key, noise_key = jax.random.split(key, 3)
+    observed, target = ~jnp.isnan(data.y), jnp.where(jnp.isnan(data.y), 0, data.y - signal - trend)
+    weight = observed * (data.unit / values["noise_scale"])[:, None] ** 2
+    level_scale = values["level_scale"] / data.unit
+    baselines = update_levels(level_key, baselines, target, weight * baselines.noise_precision, level_scale)
+    if vary_noise:
+        squares = time_sum(weight * (target - baselines.levels) ** 2).sum(0)
+        baselines = update_noise(noise_key, baselines, squares, time_sum(observed.astype(float)).sum(0))
+    return next_key, baselines, signal + baselines.levels, weight * baselines.noise_precision
+
+
+@jax.jit
+def blank_trends(data: PanelData) -> Trends:
+    """Trends that add nothing yet."""
+    num_times, num_variables, num_objects = data.y.shape
+    return Trends.blank(num_times, num_objects, num_variables)
+
+
+@jax.jit
+def move_trends(
+    key: PRNGKeyArray, trends: Trends, data: PanelData, rest: Panel, weight: Panel, num_active: Int[Array, ""]
+) -> tuple[PRNGKeyArray, Trends, Panel]:
+    """The next key, the new trends and their sum. `rest` is the remainder of the fit."""
+    next_key, key = jax.random.split(key)
+    target, gaps = jnp.where(weight > 0, data.y - rest, 0), jnp.diff(data.times) / data.typical_gap
+    return next_key, *update_trends(key, trends, target, weight, gaps, num_active)

@@ -89,6 +89,11 @@ class GibbsNUTS(MCMCKernel):
         self.model, self._init_strategy, self._on_overflow = model, init_strategy, on_overflow
         self._nuts = NutsSettings(0, target_accept_prob, max_tree_depth)
 
+    def for_warmup(self, num_warmup: int) -> "GibbsNUTS":
+        """Set the length of warm-up, as `init` does, in order to continue from a state that this kernel did not start."""
+        self._nuts = self._nuts._replace(num_warmup=num_warmup)
+        return self
+
     def init(
         self,
         rng_key: PRNGKeyArray,
@@ -98,7 +103,7 @@ class GibbsNUTS(MCMCKernel):
         model_kwargs: dict[str, Any] | None = None,
     ) -> GibbsNUTSState:
         """`init_params` may hold packed allocations and unconstrained values for any of the sites."""
-        self._nuts = self._nuts._replace(num_warmup=num_warmup)
+        self.for_warmup(num_warmup)
         model = BoundModel(self.model, model_args, model_kwargs or {})
         start = partial(self._start, model)
         state, finite = jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, init_params or {})

@@ -11,7 +11,6 @@ from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.numerics.fusion import materialise
@@ -40,7 +39,7 @@ def uniform_arrays(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Array]:
 
 def to_normal(uniform: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Standard normal draws."""
-    return ndtri(uniform)
+    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
 
 
 def to_index(uniform: Float[Array, "*shape"], size: Int[ArrayLike, "*#shape"]) -> Int[Array, "*shape"]:
@@ -69,6 +68,23 @@ def to_log_beta(
     """
     term = jnp.arange(len(uniforms))
     return jnp.where(term < second, jnp.log(uniforms) / (first + term), 0).sum()
+
+
+def gamma(key: PRNGKeyArray, shape: Float[Array, " draw"]) -> Float[Array, " draw"]:
+    """Unit-rate gamma draws by Marsaglia and Tsang's method, all at once: `jax.random.gamma` loops over them on CPU."""
+    offset = shape + 2 / 3
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, drawn = carry
+        uniforms = open_uniform(jax.random.fold_in(key, number), 3, len(shape))
+        normal = to_normal(uniforms[0])
+        cube = (1 + normal / jnp.sqrt(9 * offset)) ** 3
+        fresh = (drawn < 0) & accepts(uniforms[1], normal**2 / 2 + offset * (1 - cube + jnp.log(cube)))
+        # The method draws with shape + 1, and the last factor takes the 1 away.
+        return number + 1, jnp.where(fresh, offset * cube * uniforms[2] ** (1 / shape), drawn)
+
+    pending = jnp.where(jnp.isfinite(shape) & (shape > 0), -1.0, jnp.nan).astype(shape.dtype)
+    return jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), attempt, (jnp.array(0), pending))[1]
 
 
 def accepts(uniform: Float[Array, "*shape"], log_ratio: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:

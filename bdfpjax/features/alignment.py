@@ -1,0 +1,69 @@
+"""Matching features across draws, whose slots mean nothing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Shaped
+from scipy.optimize import linear_sum_assignment
+
+# Two features can be the same one only if their cells overlap by this much.
+MIN_JACCARD = 0.3
+# In the first pass, a candidate that this many draws have not matched is forgotten.
+PATIENCE = 25
+
+
+class FeatureSet(NamedTuple):
+    """Features of one draw, or averages of them."""
+
+    members: Shaped[np.ndarray, "feature object"]
+    alive: Shaped[np.ndarray, "feature time"]
+    loadings: Float[np.ndarray, "feature variable"]
+
+    def select(self, index: np.ndarray) -> "FeatureSet":
+        return FeatureSet(*(array[index] for array in self))
+
+
+def jaccard(first: FeatureSet, second: FeatureSet) -> Float[np.ndarray, "first second"]:
+    """The overlap of the (time, object) cells of each pair of features."""
+    shared = (first.members.astype(float) @ second.members.T) * (first.alive.astype(float) @ second.alive.T)
+    cells = [each.members.sum(1) * each.alive.sum(1) for each in (first, second)]
+    return shared / (cells[0][:, None] + cells[1] - shared)
+
+
+def _match(reference: FeatureSet, draw: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
+    overlap = jaccard(reference, draw)
+    rows, columns = linear_sum_assignment(overlap * (overlap >= MIN_JACCARD), maximize=True)
+    good = overlap[rows, columns] >= MIN_JACCARD
+    return rows[good], columns[good]
+
+
+def _average(reference: FeatureSet, draws: Sequence[FeatureSet], extend: bool) -> tuple[FeatureSet, np.ndarray]:
+    """The mean of the features matched to each of the reference's, and their number.
+
+    With `extend`, the reference follows those means and takes in unmatched features.
+    """
+    means = FeatureSet(*(array.astype(float) for array in reference))
+    counts, last_seen = np.zeros((2, len(means.members)))
+    for number, draw in enumerate(draws):
+        rows, columns = _match(means if extend else reference, draw)
+        counts[rows] += 1
+        last_seen[rows] = number
+        for mean, own in zip(means, draw, strict=True):
+            mean[rows] += (own[columns] - mean[rows]) / counts[rows, None]
+        if extend:
+            kept = number - last_seen < PATIENCE * counts
+            new = np.setdiff1d(np.arange(len(draw.members)), columns)
+            means = FeatureSet(*map(np.concatenate, zip(means.select(kept), draw.select(new), strict=True)))
+            counts = np.append(counts[kept], np.ones(len(new)))
+            last_seen = np.append(last_seen[kept], np.full(len(new), number))
+    return means, counts
+
+
+def align(draws: Sequence[FeatureSet], min_probability: float) -> tuple[FeatureSet, Float[np.ndarray, " feature"]]:
+    """Features that recur, averaged over the draws that have them, and the share of such draws. Earliest first."""
+    candidates, counts = _average(draws[0].select(np.arange(0)), draws, extend=True)
+    means, counts = _average(candidates.select(counts >= min_probability * len(draws) / 2), draws, extend=False)
+    kept = np.flatnonzero((counts > 0) & (counts >= min_probability * len(draws)))
+    kept = kept[np.lexsort((-means.members[kept].sum(1), (means.alive[kept] >= 0.5).argmax(1)))]
+    return means.select(kept), counts[kept] / len(draws)

@@ -1,0 +1,106 @@
+"""`fit_features`."""
+
+from functools import partial
+from numbers import Integral
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike
+
+from bdfpjax.fit.feature_fit import FeatureFit
+from bdfpjax.fit.panel_chain import ChainDraws, PanelChain
+from bdfpjax.fit.panel_input import Hyperparameter, PanelInput
+from bdfpjax.fit.panel_model import PanelModel
+from bdfpjax.fit.trend_pilot import choose_trend_start
+from bdfpjax.infer.threads import Tick, run_side_by_side
+from numpyro.distributions import Distribution
+
+SNAPSHOT_BYTES = 200e6
+
+
+def fit_features(
+    y: ArrayLike,
+    times: ArrayLike | None = None,
+    *,
+    prior: Literal["bdfp", "bep", "ibp"] = "bdfp",
+    truncation: float | None = None,
+    stationary: bool = True,
+    preset: Literal["paper"] | None = None,
+    trends: bool | None = None,
+    alpha: Hyperparameter = None,
+    birth_rate: Hyperparameter = None,
+    noise_scale: Hyperparameter = None,
+    loading_scale: Hyperparameter = None,
+    level_scale: Hyperparameter = None,
+    capacity: int = 256,
+    num_warmup: int = 500,
+    num_samples: int = 1000,
+    num_chains: int = 4,
+    seed: int = 0,
+    progress_bar: bool = True,
+) -> FeatureFit:
+    """Find features that are born and die in a panel of real values.
+
+    Parameters
+    ----------
+    y
+        `y[time, object, variable]` or `y[time, object]`, in any units. NaN is missing.
+    times
+        The time of each row, in any order and spacing. The default is 0, 1, 2, ...
+    prior
+        `"bdfp"`, its finite form `"bep"`, or `"ibp"`, whose features last for one time each.
+    truncation, stationary
+        For `"bep"` only; see `BEP`.
+    preset
+        `"paper"` fits the paper's model to the data as given: no levels or trends, one noise scale,
+        standard normal loadings, and gamma priors on `alpha` and `birth_rate`.
+    trends
+        Whether to model graded variation over time beside the features. By default a pilot run decides.
+    alpha, birth_rate, noise_scale, loading_scale, level_scale
+        A number fixes one, in the data's units, and a NumPyro distribution is its prior. The three
+        scales may have one entry for each variable. Unless `noise_scale` is fixed, objects differ in noise.
+    capacity
+        The number of feature slots to start with. It grows as needed.
+    num_warmup, num_samples, num_chains, seed, progress_bar
+        The length and number of the chains, their random seed, and whether to show their progress.
+    """
+    counts = {"capacity": (capacity, 1), "num_warmup": (num_warmup, 0), "num_samples": (num_samples, 1)}
+    for name, (count, least) in (counts | {"num_chains": (num_chains, 1), "seed": (seed, 0)}).items():
+        if not isinstance(count, Integral) or count < least:
+            raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
+    paper = preset == "paper"
+    for is_wrong, message in [
+        (prior not in ("bdfp", "bep", "ibp"), f"prior must be 'bdfp', 'bep' or 'ibp', not {prior!r}."),
+        (preset not in (None, "paper"), f"preset must be None or 'paper', not {preset!r}."),
+        (prior == "bep" and truncation is None, "prior='bep' needs truncation, its births per unit of time."),
+        (prior != "bep" and (truncation is not None or not stationary), "truncation and stationary need prior='bep'."),
+        (prior == "ibp" and birth_rate is not None, "prior='ibp' has no birth_rate."),
+        (paper and (trends or level_scale is not None), "preset='paper' has no trends and no level_scale."),
+    ]:
+        if is_wrong:
+            raise ValueError(message)
+    panel = PanelInput.read(y, times, centred=not paper)
+    if not stationary and panel.times[0] < 0:
+        raise ValueError("With stationary=False births begin at time 0, so times must not be negative.")
+
+    given = {"alpha": alpha, "noise_scale": noise_scale, "loading_scale": loading_scale}
+    given |= {} if prior == "ibp" else {"birth_rate": birth_rate}
+    given |= {"truncation": truncation} if prior == "bep" else {}
+    given |= {} if paper else {"level_scale": level_scale}
+    vary_noise = not paper and (noise_scale is None or isinstance(noise_scale, Distribution))
+    model = PanelModel(prior, stationary, not paper, vary_noise, int(capacity), int(num_warmup))
+    consider_trends = not paper and (trends is None or bool(trends))
+
+    with jax.enable_x64(jax.config.jax_enable_x64 or panel.needs_float64):
+        data = panel.working_data(given, paper, origin=panel.times[0] if stationary else 0.0)
+        model.compile(data, consider_trends)
+        pilot_key, *keys = (jax.random.key(own) for own in np.random.SeedSequence(seed).generate_state(1 + num_chains))
+        trend_start = choose_trend_start(pilot_key, model, data, bool(trends), progress_bar) if consider_trends else None
+
+        def run_chain(key: jax.Array, tick: Tick) -> ChainDraws:
+            return PanelChain(key, model, data, trend_start, tick).run(num_samples, SNAPSHOT_BYTES / num_chains)
+
+        num_sweeps = num_chains * (num_warmup + num_samples)
+        chains = run_side_by_side([partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar)
+    return FeatureFit(panel, chains, prior, stationary, int(seed))

@@ -1,0 +1,122 @@
+"""One chain of `fit_features`: sweeps, growth of its slots, and what it keeps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bdfpjax.features.trends import Trends
+from bdfpjax.fit.panel_model import PanelData, PanelModel, blank_trends, move_baselines, move_trends
+
+# Trends join one at a time, so that each finds the largest pattern that the others left.
+SWEEPS_PER_TREND = 2
+# Slots grow well before they fill, and by enough that compiling again is rare.
+GROW_AT, GROW_BY = 0.8, 4
+MAX_SNAPSHOTS = 250
+
+
+class Snapshot(NamedTuple):
+    """One whole draw, on the host and in working units. Only filled slots are kept."""
+
+    values: dict[str, np.ndarray]
+    packed: Int[np.ndarray, "feature column"]
+    loadings: Float[np.ndarray, "feature variable"]
+    levels: Float[np.ndarray, "variable object"]
+    noise_precision: Float[np.ndarray, " object"]
+    trends: Trends | None
+
+
+class ChainDraws(NamedTuple):
+    values: dict[str, np.ndarray]
+    """Hyperparameters and statistics, for every draw."""
+    fitted: Float[np.ndarray, "time variable object"]
+    """The noise-free panel, averaged over every draw."""
+    snapshots: list[Snapshot]
+
+
+class PanelChain:
+    """Trends join the model at sweep `trend_start`, or never if that is None."""
+
+    def __init__(
+        self, key: PRNGKeyArray, model: PanelModel, data: PanelData, trend_start: int | None, tick: Callable[[], None]
+    ) -> None:
+        self.model, self.data, self.trend_start, self._tick = model, data, trend_start, tick
+        self._state = model.start(key, data)
+        self._trends: Trends | None = None
+        self._num_sweeps = 0
+
+    def sweep(self) -> dict[str, np.ndarray]:
+        """Update everything once, and return the hyperparameters and statistics."""
+        kernel, baselines, trend, key = self._state
+        kernel, values, self._rest = self.model.move_features(kernel, self.data, baselines, trend)
+        if self.model.with_levels:
+            arguments = key, baselines, self.data, values, self._rest, trend
+            key, baselines, self._rest, weight = move_baselines(self.model.vary_noise, *arguments)
+        if self.trend_start is not None and self._num_sweeps >= self.trend_start:
+            num_active = 1 + (self._num_sweeps - self.trend_start) // SWEEPS_PER_TREND
+            if self._num_sweeps >= self.model.num_warmup:
+                num_active = np.iinfo(np.int32).max
+            trends = self._trends or blank_trends(self.data)
+            key, self._trends, trend = move_trends(key, trends, self.data, self._rest, weight, num_active)
+        self._state = self._state._make((kernel, baselines, trend, key))
+        self._num_sweeps += 1
+        self._tick()
+        return {name: np.array(value) for name, value in values.items()}
+
+    def fitted(self) -> Float[np.ndarray, "time variable object"]:
+        """The latest sweep's noise-free panel."""
+        return np.asarray(self._rest) + np.asarray(self._state.trend)
+
+    def noise_precision(self) -> Float[np.ndarray, " object"]:
+        """The objects' latest relative noise precisions."""
+        return np.asarray(self._state.baselines.noise_precision)
+
+    def _sweep_with_room(self) -> dict[str, np.ndarray]:
+        values = self.sweep()
+        if values["overflow"] or values["num_features"] > GROW_AT * self.model.capacity:
+            self._grow()
+        return values
+
+    def _grow(self) -> None:
+        def widen(by_slot: Array) -> Array:
+            return jax.device_put(np.pad(np.asarray(by_slot), ((0, (GROW_BY - 1) * len(by_slot)), (0, 0))))
+
+        kernel = self._state.kernel
+        block = kernel.blocks["features"]
+        kernel = kernel._replace(
+            z=kernel.z | {"features": widen(kernel.z["features"])},
+            blocks={"features": block._replace(loadings=jax.tree.map(widen, block.loadings))},
+            overflow=jax.device_put(np.False_),
+        )
+        self._state = self._state._replace(kernel=kernel)
+        self.model = replace(self.model, capacity=GROW_BY * self.model.capacity)
+
+    def _snapshot(self, values: dict[str, np.ndarray]) -> Snapshot:
+        kernel, baselines = self._state.kernel, self._state.baselines
+        packed, loadings = np.asarray(kernel.z["features"]), np.asarray(kernel.loadings["y"])
+        filled = packed.any(1)
+        others = jax.tree.map(np.array, (baselines.levels, baselines.noise_precision, self._trends))
+        return Snapshot(values, packed[filled], loadings[filled], *others)
+
+    def run(self, num_samples: int, snapshot_bytes: float) -> ChainDraws:
+        """Warm up and sample. If the slots ever fill, the draws so far are dropped and sampling starts again."""
+        while self._num_sweeps < self.model.num_warmup:
+            self._sweep_with_room()
+        draws: list[dict[str, np.ndarray]] = []
+        while len(draws) < num_samples:
+            values = self._sweep_with_room()
+            if values.pop("overflow"):
+                draws = []
+                continue
+            if not draws:
+                size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._snapshot(values)))
+                stride = -(-num_samples // int(np.clip(snapshot_bytes // size, 10, MAX_SNAPSHOTS)))
+                total, snapshots = np.zeros(self.data.y.shape), []
+            if len(draws) % stride == 0:
+                snapshots.append(self._snapshot(values))
+            total += self.fitted()
+            draws.append(values)
+        return ChainDraws(jax.tree.map(lambda *each: np.stack(each), *draws), total / num_samples, snapshots)

@@ -1,0 +1,143 @@
+"""Checks on what `fit_features` is given, and its conversion to working units."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+from numpyro.distributions import Distribution, Gamma, LogNormal, TransformedDistribution, constraints
+from numpyro.distributions.transforms import AffineTransform
+
+from bdfpjax.fit.panel_model import PanelData
+
+Hyperparameter = Distribution | ArrayLike | None
+
+# The default prior's bound on the noise, as a share of the data's spread. Noise-free data would send it to zero.
+MIN_NOISE = 1e-3
+
+
+def as_numbers(name: str, array: ArrayLike, allow_missing: bool) -> np.ndarray:
+    """A float64 copy, with masked entries as NaN. An impossible entry is an error that gives its index."""
+    if np.ma.asarray(array).dtype.kind not in "biufO":
+        raise ValueError(f"{name} must hold real numbers, not {np.asarray(array).dtype}.")
+    numbers = np.ma.filled(np.ma.array(array, np.float64, copy=True), np.nan)
+    impossible = np.isinf(numbers) if allow_missing else ~np.isfinite(numbers)
+    if impossible.any():
+        index = np.argwhere(impossible)[0]
+        advice = " Use NaN for a missing value." if allow_missing else ""
+        raise ValueError(f"{name}{index.tolist()} is {numbers[tuple(index)]}.{advice}")
+    return numbers
+
+
+def _first_positive(*candidates: np.ndarray) -> np.ndarray:
+    return np.select([candidate > 0 for candidate in candidates], candidates, 1.0)
+
+
+def _mean(array: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
+    """Of the entries that are not NaN; zero if there are none."""
+    return np.nansum(array, axis) / np.maximum(np.sum(~np.isnan(array), axis), 1)
+
+
+@dataclass(frozen=True)
+class PanelInput:
+    """A panel in time order, with the shift and scale that bring it to working units."""
+
+    y: Float[np.ndarray, "time object variable"]
+    times: Float[np.ndarray, " time"]
+    order: Int[np.ndarray, " time"]
+    """Where each time stood in the user's arrays."""
+    has_variable_axis: bool
+    centre: Float[np.ndarray, " variable"]
+    unit: Float[np.ndarray, " variable"]
+
+    @classmethod
+    def read(cls, y: ArrayLike, times: ArrayLike | None, centred: bool) -> "PanelInput":
+        y = as_numbers("y", y, allow_missing=True)
+        if y.ndim not in (2, 3) or y.size == 0:
+            raise ValueError(f"y must be y[time, object, variable] or y[time, object], not of shape {y.shape}.")
+        times = as_numbers("times", np.arange(len(y)) if times is None else times, allow_missing=False)
+        if times.shape != y.shape[:1]:
+            raise ValueError(f"times has shape {times.shape}, but y has {len(y)} times on its first axis.")
+        order = np.argsort(times, kind="stable")
+        for repeat in np.flatnonzero(np.diff(times[order]) == 0):
+            raise ValueError(
+                f"times[{order[repeat + 1]}] repeats times[{order[repeat]}]. "
+                "Average replicates, or give them as further variables."
+            )
+        panel = np.atleast_3d(y)[order]
+        mean = _mean(panel, (0, 1))
+        # Differences from a value in the series are exactly zero where it is constant; those from its mean may not be.
+        within = panel - np.fmax.reduce(panel, 0)
+        overall = panel - np.fmax.reduce(panel, (0, 1))
+        spreads = [np.sqrt(_mean((part - _mean(part, axis)) ** 2, (0, 1))) for part, axis in [(within, 0), (overall, (0, 1))]]
+        return cls(panel, times[order], order, y.ndim == 3, mean * centred, _first_positive(*spreads, np.abs(mean)))
+
+    @property
+    def typical_gap(self) -> float:
+        return float(np.median(np.diff(self.times))) if len(self.times) > 1 else 1.0
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would round away the variation in the data or the gaps between times."""
+        gaps = np.diff(self.times)
+        scales = np.append(self.unit, self.typical_gap)
+        far_out = np.fmax.reduce(np.abs(self.y - self.centre) / self.unit, None, initial=0) > 1e3
+        return bool(far_out or gaps.sum() > 1e4 * gaps.min(initial=np.inf) or np.abs(np.log10(scales)).max() > 12)
+
+    def working_data(self, given: dict[str, Hyperparameter], paper: bool, origin: float) -> PanelData:
+        """The data for the model, with a default for each hyperparameter that is None. Time is counted from `origin`."""
+        guesses = {
+            "alpha": np.ones(()),
+            "truncation": np.ones(()),
+            "birth_rate": np.array(0.2 / self.typical_gap),
+            "noise_scale": self.unit,
+            "loading_scale": self.unit,
+            "level_scale": self.unit,
+        }
+        # The paper has one noise scale for all variables.
+        noise_unit = self.unit.min() if paper else self.unit
+        floor = AffineTransform(_array(MIN_NOISE * noise_unit), _array(1), constraints.positive)
+        defaults = {
+            "alpha": Gamma(_array(1), _array(1)),
+            "birth_rate": Gamma(_array(1), _array(1)) if paper else _log_normal(guesses["birth_rate"], 2),
+            "noise_scale": TransformedDistribution(_log_normal(noise_unit / 2, 1.5), floor),
+            "loading_scale": _array(1) if paper else _log_normal(self.unit, 0.75),
+            "level_scale": _log_normal(self.unit / 2, 1.5),
+        }
+        return PanelData(
+            _array(np.swapaxes((self.y - self.centre) / self.unit, 1, 2)),
+            _array(self.unit),
+            _array(self.times - origin),
+            _array(self.typical_gap),
+            {
+                name: defaults[name] if value is None else _checked(name, value, guesses[name].shape)
+                for name, value in given.items()
+            },
+            {name: _array(guesses[name]) for name in given},
+        )
+
+
+def _array(value: Any) -> Array:
+    return jnp.asarray(np.asarray(value, jnp.result_type(float)))
+
+
+def _log_normal(median: ArrayLike, log_sd: float) -> Distribution:
+    return LogNormal(_array(np.log(median)), _array(np.full(np.shape(median), log_sd)))
+
+
+def _checked(name: str, value: Distribution | ArrayLike, shape: tuple[int, ...]) -> Distribution | Array:
+    is_prior = isinstance(value, Distribution)
+    own_shape = value.shape() if isinstance(value, Distribution) else np.shape(value)
+    if own_shape not in ((), shape):
+        allowed = "one value" + (f", or one for each of the {shape[0]} variables" if shape else "")
+        raise ValueError(f"{name} must be {allowed}, not of shape {own_shape}.")
+    if is_prior:
+        support: Any = value.support  # type: ignore[union-attr]
+        if support.is_discrete or np.any(support(np.full(own_shape, -1e-30))):
+            raise ValueError(f"The prior for {name} must be on the positive numbers, such as a Gamma or LogNormal.")
+        return value
+    numbers = as_numbers(name, value, allow_missing=False)
+    if (numbers < 0).any() or (name != "level_scale" and (numbers == 0).any()):
+        raise ValueError(f"{name} must be positive, not {value}.")
+    return _array(numbers)

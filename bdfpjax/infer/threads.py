@@ -1,0 +1,46 @@
+"""Chains on threads. Compiled steps release the interpreter, so each chain gets a core."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import TypeVar
+
+import jax
+from tqdm.auto import tqdm
+
+Result = TypeVar("Result")
+Tick = Callable[[], None]
+
+
+class _Abandoned(Exception):
+    pass
+
+
+def run_side_by_side(
+    jobs: Sequence[Callable[[Tick], Result]], description: str, num_ticks: int, progress_bar: bool
+) -> list[Result]:
+    """Each job calls `tick` once a sweep. If one fails or the user interrupts, the others stop there."""
+    stop, x64 = threading.Event(), jax.config.jax_enable_x64
+
+    def tick() -> None:
+        if stop.is_set():
+            raise _Abandoned
+        with bar.get_lock():
+            bar.update()
+
+    def run(job: Callable[[Tick], Result]) -> Result:
+        with jax.enable_x64(x64):  # the setting belongs to a thread
+            return job(tick)
+
+    with (
+        tqdm(total=num_ticks, desc=description, unit="sweep", disable=not progress_bar) as bar,
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+    ):
+        futures = [pool.submit(run, job) for job in jobs]
+        try:
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            stop.set()
+    return [future.result() for future in futures]
