@@ -44,13 +44,17 @@ def z_scores(draw, step, statistics, num_replicates=3000, num_steps=15, seed=0):
 
     def replicate(key):
         first = draw(jax.random.fold_in(key, num_steps))
-        last = jax.lax.fori_loop(0, num_steps, lambda i, state: step(jax.random.fold_in(key, i), state), first)
+        last = jax.lax.fori_loop(
+            0, num_steps, lambda i, state: step(jax.random.fold_in(key, i), state), first
+        )
         before, after = statistics(first), statistics(last)
         return {name: jnp.asarray(after[name], float) - before[name] for name in before}
 
     keys = jax.random.split(jax.random.key(seed), num_replicates)
     drift = {name: np.asarray(value, np.float64) for name, value in jax.lax.map(replicate, keys).items()}
-    scores = {name: value.mean() / (value.std() / np.sqrt(len(value)) + 1e-12) for name, value in drift.items()}
+    scores = {
+        name: value.mean() / (value.std() / np.sqrt(len(value)) + 1e-12) for name, value in drift.items()
+    }
     return scores, np.mean(np.any([drift[name] != 0 for name in ("count", "cells", "members")], axis=0))
 
 

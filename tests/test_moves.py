@@ -56,7 +56,9 @@ class Counts:
 
     def law(self, features, effects):
         own = features.allocation() @ effects
-        return dist.Poisson(0.5 + own + (self.spillover * own.sum(1, keepdims=True) ** 2 if self.spillover else 0))
+        return dist.Poisson(
+            0.5 + own + (self.spillover * own.sum(1, keepdims=True) ** 2 if self.spillover else 0)
+        )
 
     def data(self, key, features, effects):
         return self.law(features, effects).sample(key)
@@ -66,7 +68,11 @@ class Counts:
             return self.law(features.with_packed(packed), effects).log_prob(y).ravel()
 
         # Coupled terms are given owners too: the moves must be right whatever their guide says.
-        owners = jnp.tile(jnp.arange(NUM_OBJECTS), len(TIMES)).at[0].set(model_scores.COUPLED if self.spillover else 0)
+        owners = (
+            jnp.tile(jnp.arange(NUM_OBJECTS), len(TIMES))
+            .at[0]
+            .set(model_scores.COUPLED if self.spillover else 0)
+        )
         return model_scores.ModelScores(terms, terms(features.packed), owners, NUM_OBJECTS), None
 
     def values_after(self, values, memory):
@@ -80,7 +86,8 @@ LIKELIHOODS = {"gaussian": Gaussian(), "counts": Counts(0.0), "coupled": Counts(
 
 
 def refining(key, chain, intensity, scores):
-    return sweep.refine_each(key, chain, intensity, scores, chain.features.filled.astype(int))
+    small = chain.features.filled & (chain.features.num_cells <= 4)
+    return sweep.refine_each(key, chain, intensity, scores, 2 * small, 4.0)
 
 
 def proposing(proposer):
@@ -106,7 +113,11 @@ def run(move, likelihood, prior="bdfp"):
     def statistics(state):
         features, values, y = state
         squares = (values.reshape(CAPACITY, -1) ** 2).sum(1)
-        own = {"fit": likelihood.fit(*state), "values": squares @ features.filled, "weighted": squares @ features.sizes}
+        own = {
+            "fit": likelihood.fit(*state),
+            "values": squares @ features.filled,
+            "weighted": squares @ features.sizes,
+        }
         return allocation_statistics(features) | own
 
     return z_scores(draw, step, statistics)
@@ -119,7 +130,11 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize("proposer", PROPOSERS)
 @pytest.mark.parametrize(
     ("likelihood", "prior"),
-    [("gaussian", "bdfp"), pytest.param("counts", "bep", marks=slow), pytest.param("gaussian", "ibp", marks=slow)],
+    [
+        ("gaussian", "bdfp"),
+        pytest.param("counts", "bep", marks=slow),
+        pytest.param("gaussian", "ibp", marks=slow),
+    ],
 )
 def test_proposal(proposer, likelihood, prior):
     assert_invariant(*run(proposing(proposer), likelihood, prior))
@@ -132,7 +147,11 @@ def unchanged(uniforms, row, *_):
 @pytest.mark.parametrize("move", ["update_members", "flip_members", "update_span"])
 @pytest.mark.parametrize(
     ("likelihood", "prior"),
-    [("gaussian", "bep"), pytest.param("counts", "bdfp", marks=slow), pytest.param("coupled", "bep", marks=slow)],
+    [
+        ("gaussian", "bep"),
+        pytest.param("counts", "bdfp", marks=slow),
+        pytest.param("coupled", "bep", marks=slow),
+    ],
 )
 def test_refinement(move, likelihood, prior, monkeypatch):
     if (move, likelihood) == ("flip_members", "gaussian"):

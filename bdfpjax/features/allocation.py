@@ -125,7 +125,9 @@ class Features:
 
     def _combine_all(self, loadings: Array) -> Float[Array, "*batch time variable object"]:
         profiles = self.alive[..., :, :, None] * loadings[..., :, None, :]
-        return jnp.einsum("...ktd,...kn->...tdn", profiles, self.members.astype(profiles.dtype), precision="highest")
+        return jnp.einsum(
+            "...ktd,...kn->...tdn", profiles, self.members.astype(profiles.dtype), precision="highest"
+        )
 
     def _combine_filled(self, loadings: Array) -> Float[Array, "time variable object"]:
         """Block by block, skipping the empty slots, so that spare capacity costs no time."""
@@ -134,7 +136,9 @@ class Features:
 
         def add(total: Array, slots: Array) -> tuple[Array, None]:
             block = self.take(slots)
-            return jax.lax.cond(block.filled[0], lambda: total + block._combine_all(loadings[slots]), lambda: total), None
+            return jax.lax.cond(
+                block.filled[0], lambda: total + block._combine_all(loadings[slots]), lambda: total
+            ), None
 
         nothing = jnp.zeros((self.num_times, loadings.shape[1], self.num_objects), loadings.dtype)
         return jax.lax.scan(add, nothing, order.reshape(-1, BLOCK_SLOTS))[0]

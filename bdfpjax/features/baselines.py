@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.factors import Factors, update_factors
 from bdfpjax.features.linear_gaussian import time_sum
@@ -26,6 +26,8 @@ class Baselines(NamedTuple):
     intercept: Float[Array, " variable"]
     factors: Factors
     """Correlation between an object's levels in different variables."""
+    shared_levels: Float[Array, "variable object"]
+    """The levels' prior mean: the intercept and the factors."""
     levels: Float[Array, "variable object"]
     noise_precision: Float[Array, " object"]
     log_evenness: Float[Array, ""]
@@ -37,13 +39,10 @@ class Baselines(NamedTuple):
             jnp.zeros(num_variables),
             Factors.blank(min(MAX_RANK, num_variables - 1), 1, num_variables, num_objects),
             jnp.zeros((num_variables, num_objects)),
+            jnp.zeros((num_variables, num_objects)),
             jnp.ones(num_objects),
             jnp.array(LOG_EVENNESS_MEAN, float),
         )
-
-    def shared_levels(self) -> Float[Array, "variable object"]:
-        """The levels' prior mean."""
-        return self.intercept[:, None] + self.factors.term(MAX_RANK)[0]
 
 
 def update_levels(
@@ -52,23 +51,27 @@ def update_levels(
     target: Float[Array, "time variable object"],
     weight: Float[Array, "time variable object"],
     level_scale: Float[Array, " variable"],
+    num_active: Int[Array, ""] | int,
 ) -> Baselines:
     """Draw the shared parts with each series' own level integrated out, then the levels."""
     normal_key, factor_key = jax.random.split(key)
-    for_intercept, for_levels = map(to_normal, uniform_arrays(normal_key, state.intercept.shape, state.levels.shape))
+    for_intercept, for_levels = map(
+        to_normal, uniform_arrays(normal_key, state.intercept.shape, state.levels.shape)
+    )
     total, variance = time_sum(weight), level_scale[:, None] ** 2
     average = time_sum(weight * target) / jnp.where(total > 0, total, 1)
     information = total / (1 + variance * total)
 
     precision = information.sum(1) + INTERCEPT_SCALE**-2
-    pull = (information * (average - state.factors.term(MAX_RANK)[0])).sum(1)
+    pull = (information * (average - state.factors.term(num_active)[0])).sum(1)
     intercept = (pull + jnp.sqrt(precision) * for_intercept) / precision
     centred = (average - intercept[:, None])[None]
-    factors = update_factors(factor_key, state.factors, centred, information[None], jnp.zeros(0), MAX_RANK)
-    state = state._replace(intercept=intercept, factors=factors)
-    shared = state.shared_levels()
-    own = variance * information * (average - shared) + jnp.sqrt(variance / (1 + variance * total)) * for_levels
-    return state._replace(levels=shared + own)
+    factors = update_factors(factor_key, state.factors, centred, information[None], jnp.zeros(0), num_active)
+    shared = intercept[:, None] + factors.term(num_active)[0]
+    own = (
+        variance * information * (average - shared) + jnp.sqrt(variance / (1 + variance * total)) * for_levels
+    )
+    return state._replace(intercept=intercept, factors=factors, shared_levels=shared, levels=shared + own)
 
 
 def update_noise(

@@ -33,7 +33,9 @@ class Factors(NamedTuple):
         """Factors that add nothing yet."""
         profiles, scores = jnp.zeros((rank, num_times, num_rows)), jnp.zeros((rank, num_columns))
         variance = jnp.full(rank, 0.05, float)
-        return cls(profiles, scores, variance, jnp.ones(num_columns), jnp.full(rank, LOG_TIMESCALE_MEAN, float))
+        return cls(
+            profiles, scores, variance, jnp.ones(num_columns), jnp.full(rank, LOG_TIMESCALE_MEAN, float)
+        )
 
     def term(self, num_active: Int[Array, ""] | int) -> Float[Array, "time row column"]:
         """The sum of the first `num_active` factors."""
@@ -41,13 +43,17 @@ class Factors(NamedTuple):
         return jnp.tensordot(self.profiles, scores, (0, 0), precision="highest")
 
 
-def correlations(log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]) -> Float[Array, "rank gap"]:
+def correlations(
+    log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]
+) -> Float[Array, "rank gap"]:
     """Each profile's correlation across each gap."""
     return MAX_CORRELATION * jnp.exp(-gaps * jnp.exp(-log_timescale[:, None]))
 
 
 def _normal_equations(
-    weight: Float[Array, "item entry"], weighted: Float[Array, "item entry"], design: Float[Array, "rank entry"]
+    weight: Float[Array, "item entry"],
+    weighted: Float[Array, "item entry"],
+    design: Float[Array, "rank entry"],
 ) -> tuple[Float[Array, "rank rank item"], Float[Array, "rank item"]]:
     """For each item, its weighted regression on the design."""
     gram = jnp.einsum("rse,ie->rsi", design[:, None] * design, weight, precision="highest")
@@ -64,7 +70,9 @@ def _draw_profile(
     if len(correlation) == 0:
         return (information + jnp.sqrt(1 + precision) * normals) / (1 + precision)
 
-    def gather(later: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def gather(
+        later: tuple[Array, Array], step: tuple[Array, ...]
+    ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         link, normal, precision, information = step
         precision, information, innovation = precision + later[0], information + later[1], 1 - link**2
         gain = 1 / (1 + innovation * precision)
@@ -75,7 +83,10 @@ def _draw_profile(
         value = step[0] * previous + step[1]
         return value, value
 
-    nothing, steps = jnp.zeros_like(normals[0]), (jnp.pad(correlation, (1, 0)), normals, precision, information)
+    nothing, steps = (
+        jnp.zeros_like(normals[0]),
+        (jnp.pad(correlation, (1, 0)), normals, precision, information),
+    )
     return jax.lax.scan(draw, nothing, jax.lax.scan(gather, (nothing, nothing), steps, reverse=True)[1])[1]
 
 
@@ -83,7 +94,11 @@ def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap
     """The variances, the timescales, and the split of each factor's size between profile and scores."""
     profiles, scores, _, column_variance, log_timescale = factors
     rank, num_times, num_rows = profiles.shape
-    shapes = (rank, scores.shape[1] + FACTOR_DEGREES), (rank + COLUMN_DEGREES, scores.shape[1]), (2, 2, 2, rank)
+    shapes = (
+        (rank, scores.shape[1] + FACTOR_DEGREES),
+        (rank + COLUMN_DEGREES, scores.shape[1]),
+        (2, 2, 2, rank),
+    )
     for_factors, for_columns, for_walks = uniform_arrays(key, *shapes)
     squares = FACTOR_SQUARES + (scores**2 / column_variance).sum(1)
     factor_variance = squares / (to_normal(for_factors) ** 2).sum(1)
@@ -140,8 +155,12 @@ def update_factors(
     by_row = _normal_equations(weight, weighted, factors.scores * active)
 
     def draw_profile(r: Int[Array, ""], profiles: Array) -> Array:
-        precision, information = (each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r))
-        return profiles.at[r].set(_draw_profile(for_profiles[r], correlation[r], precision, information).ravel())
+        precision, information = (
+            each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r)
+        )
+        return profiles.at[r].set(
+            _draw_profile(for_profiles[r], correlation[r], precision, information).ravel()
+        )
 
     profiles = jax.lax.fori_loop(0, rank, draw_profile, factors.profiles.reshape(rank, -1))
     by_column = _normal_equations(weight.T, weighted.T, profiles * active)
@@ -152,4 +171,6 @@ def update_factors(
         return scores.at[r].set((information + jnp.sqrt(precision) * for_scores[r]) / precision)
 
     scores = jax.lax.fori_loop(0, rank, draw_scores, factors.scores)
-    return _update_scales(scale_key, factors._replace(profiles=profiles.reshape(factors.profiles.shape), scores=scores), gaps)
+    return _update_scales(
+        scale_key, factors._replace(profiles=profiles.reshape(factors.profiles.shape), scores=scores), gaps
+    )

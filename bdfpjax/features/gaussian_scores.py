@@ -41,7 +41,9 @@ class GaussianScores:
     def num_uniforms(self) -> int:
         return len(self.loading_scale)
 
-    def focus(self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]) -> "_GaussianFocus":
+    def focus(
+        self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]
+    ) -> "_GaussianFocus":
         held = _Effect.of(self.noise, features.take(slots), memory.loadings[slots])
         return _GaussianFocus(self, memory, held, slots)
 
@@ -81,9 +83,13 @@ class _Effect(NamedTuple):
     def of(cls, noise: PanelNoise, rows: Features, loadings: Float[Array, "row variable"]) -> "_Effect":
         low, high = noise.running_weight[rows.start], noise.running_weight[rows.stop]
         loadings, members = materialise((loadings, rows.members.astype(loadings.dtype)))
-        return materialise(cls(low, high, noise.level_variance * (high - low), loadings[..., None] * members[:, None]))
+        return materialise(
+            cls(low, high, noise.level_variance * (high - low), loadings[..., None] * members[:, None])
+        )
 
-    def at(self, running_weight: Float[Array, "*boundary variable object"]) -> Float[Array, "*boundary variable object"]:
+    def at(
+        self, running_weight: Float[Array, "*boundary variable object"]
+    ) -> Float[Array, "*boundary variable object"]:
         """The running weight never falls, so clipping it picks out a span."""
         return sum(
             (jnp.clip(running_weight, low, high) - low - running_weight * absorbed) * height
@@ -107,7 +113,9 @@ class _GaussianFocus:
         residual -= self.memory.running_residual[start] + self.held.at(before)
         return after - before, residual
 
-    def _information(self, weight: Float[Array, "... variable object"]) -> Float[Array, "... variable object"]:
+    def _information(
+        self, weight: Float[Array, "... variable object"]
+    ) -> Float[Array, "... variable object"]:
         return weight * jnp.maximum(1 - self.scores.noise.level_variance * weight, 0)
 
     def _shared_information(
@@ -117,7 +125,9 @@ class _GaussianFocus:
         overlap = jnp.maximum(noise.running_weight[stop.min()] - noise.running_weight[start.max()], 0)
         return overlap - noise.level_variance * weight[0] * weight[1]
 
-    def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
+    def member_scores(
+        self, start: Int[Array, " row"], stop: Int[Array, " row"]
+    ) -> Float[Array, "choice object"]:
         weight, residual = self._span_sums(start, stop)
         loadings = self.memory.loadings[self.slots, :, None]
         alone = (loadings * (residual - loadings * self._information(weight) / 2)).sum(1)
@@ -158,4 +168,6 @@ class _GaussianFocus:
         drawn = drawn.at[0].add(-slope * drawn[-1]) * self.scores.loading_scale
         noise = self.scores.noise
         change = self.held.at(noise.running_weight) - _Effect.of(noise, rows, drawn).at(noise.running_weight)
-        return GaussianMemory(self.memory.loadings.at[self.slots].set(drawn), self.memory.running_residual + change)
+        return GaussianMemory(
+            self.memory.loadings.at[self.slots].set(drawn), self.memory.running_residual + change
+        )

@@ -99,10 +99,14 @@ class FeaturePrior(Distribution):
     def unpack(self, value: Int[ArrayLike, "*batch slot column"]) -> Features:
         """The features in a value of this distribution, or in an array of draws."""
         if jnp.shape(value)[-2:] != self.event_shape:
-            raise ValueError(f"Expected a value that ends in shape {self.event_shape}, not {jnp.shape(value)}.")
+            raise ValueError(
+                f"Expected a value that ends in shape {self.event_shape}, not {jnp.shape(value)}."
+            )
         # The kernel recognises an allocation by identity, so a site's value must pass through as it is.
         is_packed = isinstance(value, jax.Array) and value.dtype == jnp.int32
-        return Features(value if is_packed else jnp.asarray(value, jnp.int32), self.num_times, self.num_objects)
+        return Features(
+            value if is_packed else jnp.asarray(value, jnp.int32), self.num_times, self.num_objects
+        )
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "... slot column"]:
         """Exact draws. If one has more features than slots, the excess is lost and a `CapacityWarning` says so."""
@@ -252,7 +256,9 @@ class BEP(FeaturePrior):
     def _intensity(self, *parameters: Float[Array, ""]) -> Intensity:
         alpha, birth_rate, truncation = parameters
         weight_shape = birth_rate / truncation
-        return Intensity.build(alpha, birth_rate / alpha, weight_shape, self.gaps, self.lead, self.num_objects)
+        return Intensity.build(
+            alpha, birth_rate / alpha, weight_shape, self.gaps, self.lead, self.num_objects
+        )
 
 
 class IBP(FeaturePrior):

@@ -42,17 +42,26 @@ def _pick(uniforms: Float[Array, " slot"], eligible: Bool[Array, " slot"]) -> In
     return jnp.argmax(jnp.where(eligible, uniforms, 0)).astype(jnp.int32)
 
 
+def _one_slot(
+    features: Features, slot: Int[Array, ""], row: Int[Array, " column"], log_correction: Array
+) -> Proposal:
+    slots = jnp.stack([slot, features.capacity], dtype=jnp.int32)
+    return Proposal(slots, jnp.stack([row, jnp.zeros_like(row)]), log_correction)
+
+
 def _birth_or_death(
     features: Features, slot: Int[Array, ""], born: Int[Array, " column"], is_birth: Array, log_birth: Array
 ) -> Proposal:
     """`log_birth` is the correction in the birth's direction."""
-    slots = jnp.stack([slot, features.capacity], dtype=jnp.int32)
-    rows = jnp.stack([jnp.where(is_birth, born, 0), jnp.zeros_like(born)])
-    possible = features.filled[slot] != is_birth
-    return Proposal(slots, rows, jnp.where(possible, jnp.where(is_birth, log_birth, -log_birth), -jnp.inf))
+    log_correction = jnp.where(
+        features.filled[slot] != is_birth, jnp.where(is_birth, log_birth, -log_birth), -jnp.inf
+    )
+    return _one_slot(features, slot, jnp.where(is_birth, born, 0), log_correction)
 
 
-def founder_birth_or_death(dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn) -> Proposal:
+def founder_birth_or_death(
+    dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn
+) -> Proposal:
     """Add a feature with one member, chosen by how much it would gain; or remove such a feature."""
     is_birth, lone = dice.scalars[0] < 0.5, features.sizes == 1
     slot = _pick(dice.slots[0], jnp.where(is_birth, ~features.filled, lone))
@@ -80,20 +89,26 @@ def prior_birth_or_death(dice: Dice, features: Features, intensity: Intensity, f
 
 
 def _log_partner_chances(features: Features, slot: Int[Array, ""]) -> Float[Array, " slot"]:
-    """How likely each other feature is to be paired with `slot`: those close in time and in members."""
+    """How likely each other feature is to be paired with `slot`: those close in members and in time.
+
+    Time wraps round, so that the two pieces of a feature turned inside out find each other.
+    """
     own = features.take(slot[None])
     shared = count_bits(features.words & own.words) / jnp.maximum(jnp.minimum(features.sizes, own.sizes), 1)
     touching = (features.start <= own.stop) & (own.start <= features.stop)
+    touching |= (jnp.minimum(features.start, own.start) == 0) & (
+        jnp.maximum(features.stop, own.stop) == own.num_times
+    )
     weight = jnp.where(touching, 1, 0.05) * (0.1 + shared**2)
     weight *= features.filled & (jnp.arange(features.capacity) != slot)
     return jnp.log(weight) - jnp.log(jnp.maximum(weight.sum(), 1e-6))
 
 
-def _split(dice: Dice, whole: Features) -> Int[Array, "2 column"]:
+def _split(dice: Dice, whole: Features, inside_out: Bool[Array, ""]) -> Int[Array, "2 column"]:
     """Two features whose members unite to `whole`'s and whose spans reach both of its ends.
 
-    Members go to the first, the second or both with Dirichlet(1/2) chances. With equal
-    chances the spans are left whole, cut in two, or given inner ends at random.
+    Members go to the first, the second or both with Dirichlet(1/2) chances. With equal chances the spans are
+    left whole, cut in two, or given inner ends at random. `inside_out` makes them the times before and after.
     """
     shares = to_normal(dice.scalars[1:4]) ** 2
     position = dice.objects[0] * shares.sum()
@@ -103,46 +118,69 @@ def _split(dice: Dice, whole: Features) -> Int[Array, "2 column"]:
     style, flips = to_index(dice.scalars[4], 3), dice.scalars[5:7] < 0.5
     cut = start + 1 + to_index(dice.scalars[7], jnp.maximum(stop - start - 1, 1))
     inner = start + to_index(dice.scalars[7:9], stop - start)
-    inner_start = jnp.stack([start, cut, inner[0]])[style]
-    inner_stop = jnp.stack([stop, cut, inner[1] + 1])[style]
-    has_start = jnp.stack([flips[0], ~flips[0]])
+    inner_start = jnp.where(style == 0, start, jnp.where(style == 1, cut, inner[0]))
+    inner_stop = jnp.where(style == 0, stop, jnp.where(style == 1, cut, inner[1] + 1))
+    has_start = flips[0] ^ jnp.array([False, True])
     has_stop = has_start ^ ((style == 1) | flips[1])
-    starts, stops = jnp.where(has_start, start, inner_start), jnp.where(has_stop, stop, inner_stop)
+    starts = jnp.where(inside_out, jnp.where(has_start, 0, stop), jnp.where(has_start, start, inner_start))
+    stops = jnp.where(
+        inside_out, jnp.where(has_start, start, whole.num_times), jnp.where(has_stop, stop, inner_stop)
+    )
     return pack_rows(starts, stops, pack_members(members))
 
 
-def _log_split_prob(parts: Features) -> Float[Array, ""]:
+def _log_split_prob(parts: Features, inside_out: Bool[Array, ""]) -> Float[Array, ""]:
     """The law of `_split`."""
     both = count_bits(parts.words[0] & parts.words[1])
     counts = jnp.append(parts.sizes - both, both)
     log_gammas = gammaln(jnp.append(counts + 0.5, counts.sum() + 1.5))
     log_members = log_gammas[:3].sum() - log_gammas[3] - jnp.log(2 * jnp.pi)
 
-    length = parts.stop.max() - parts.start.min()
+    length, gap = parts.stop.max() - parts.start.min(), parts.start.max() - parts.stop.min()
     same_start, same_stop = parts.start[0] == parts.start[1], parts.stop[0] == parts.stop[1]
-    is_cut = parts.start.max() == parts.stop.min()
-    chance = (same_start & same_stop) + is_cut / (2.0 * jnp.maximum(length - 1, 1))
+    chance = (same_start & same_stop) + (gap == 0) / (2.0 * jnp.maximum(length - 1, 1))
     chance += (1.0 + same_start) * (1.0 + same_stop) / (2.0 * length) ** 2
-    return log_members + jnp.log(chance / 3)
+    return log_members + jnp.log(
+        jnp.where(inside_out, ((length == parts.num_times) & (gap > 0)) / 2, chance / 3)
+    )
 
 
 def split_or_merge(dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn) -> Proposal:
-    """Split a feature in time, across objects or both; or merge two into their union."""
-    is_split = dice.scalars[0] < 0.5
+    """Split a feature in time, across objects or both; or merge two into their union.
+
+    Where objects have levels, a feature fits as well as its opposite at all other times.
+    So one proposal in four trades a feature for such a pair, or the pair for the feature.
+    """
+    is_split, inside_out = dice.scalars[0] < 0.5, dice.scalars[9] < 0.25
     first = _pick(dice.slots[0], features.filled)
     partner = to_choice(dice.slots[1], _log_partner_chances(features, first))
     slots = jnp.stack([first, jnp.where(is_split, _pick(dice.slots[1], ~features.filled), partner)])
     present = features.take(slots)
-    parts = present.with_packed(jnp.where(is_split, _split(dice, present), present.packed))
-    union = pack_rows(parts.start.min(), parts.stop.max(), parts.words[0] | parts.words[1])
+    parts = present.with_packed(jnp.where(is_split, _split(dice, present, inside_out), present.packed))
+    start = jnp.where(inside_out, parts.stop, parts.start).min()
+    union = pack_rows(
+        start, jnp.where(inside_out, parts.start, parts.stop).max(), parts.words[0] | parts.words[1]
+    )
     rows = jnp.where(is_split, parts.packed, jnp.stack([union, jnp.zeros_like(union)]))
 
     apart = features.put(slots, parts)
     log_merge = _log_partner_chances(apart, first)[slots[1]] - jnp.log(apart.num_features)
-    log_split = _log_split_prob(parts) - jnp.log(apart.num_features - 1)
+    log_split = _log_split_prob(parts, inside_out) - jnp.log(apart.num_features - 1)
     possible = parts.filled.all() & (slots[0] != slots[1]) & (present.filled[1] != is_split)
     log_correction = jnp.where(is_split, log_merge - log_split, log_split - log_merge)
     return Proposal(slots, rows, jnp.where(possible, log_correction, -jnp.inf))
+
+
+def turn_inside_out(dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn) -> Proposal:
+    """Give a feature that is alive at just one end of the series all the other times instead."""
+    from_first = features.start == 0
+    at_one_end = features.filled & (from_first != (features.stop == features.num_times))
+    slot = _pick(dice.slots[0], at_one_end)
+    own = features.take(slot[None])
+    start, stop = jnp.where(own.start == 0, own.stop, 0), jnp.where(own.start == 0, own.num_times, own.start)
+    return _one_slot(
+        features, slot, pack_rows(start, stop, own.words)[0], jnp.where(at_one_end.any(), 0.0, -jnp.inf)
+    )
 
 
 def recombine(dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn) -> Proposal:

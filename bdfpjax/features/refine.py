@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features, pack_members, pack_rows
 from bdfpjax.features.intensity import Intensity
-from bdfpjax.features.scores import Focus, Scores, membership_choices
+from bdfpjax.features.scores import Focus, Scores, add_evidence, membership_choices
 from bdfpjax.numerics.draws import accepts, open_uniform, to_category, to_choice, to_index, to_log_beta
 from bdfpjax.numerics.fusion import materialise
 
@@ -19,13 +19,13 @@ def _select(condition: Array, new: Features, old: Features) -> Features:
     return old.with_packed(materialise(jnp.where(condition, new.packed, old.packed)))
 
 
-def _log_evidence_ratio(focus: Focus, new: Features, old: Features) -> Float[Array, ""]:
-    evidence = jax.lax.map(focus.log_evidence, old.with_packed(jnp.stack([new.packed, old.packed])))
-    return evidence[0] - evidence[1]
-
-
 def update_members(
-    uniforms: Float[Array, "row+1 object+1"], rows: Features, intensity: Intensity, scores: Scores, focus: Focus
+    uniforms: Float[Array, "row+1 object+1"],
+    rows: Features,
+    intensity: Intensity,
+    scores: Scores,
+    focus: Focus,
+    max_cells: Float[ArrayLike, ""],
 ) -> Features:
     """Draw the weights of one or two features, which makes the objects independent, then all memberships at once.
 
@@ -33,17 +33,22 @@ def update_members(
     Keeping the old sets when a new one is empty is the Metropolis-Hastings step for the non-empty sets.
     """
     sizes, choices = rows.sizes, membership_choices(rows.capacity)
-    log_weight = jax.vmap(to_log_beta)(uniforms[1:, 1:], sizes + intensity.weight_shape, rows.num_objects - sizes + 1)
+    log_weight = jax.vmap(to_log_beta)(
+        uniforms[1:, 1:], sizes + intensity.weight_shape, rows.num_objects - sizes + 1
+    )
     prior_log_odds = jnp.where(choices, log_weight - jnp.log(-jnp.expm1(log_weight)), 0).sum(1)
     gains = materialise(focus.member_scores(rows.start, rows.stop))
     chosen = to_category(uniforms[0, 1:], gains + prior_log_odds[:, None])
     bits = jnp.arange(rows.capacity)[:, None]
     proposed = _with_words(rows, pack_members((chosen >> bits) & 1))
-    keep = proposed.filled.all() & rows.filled.all()
+    keep = (proposed.filled & rows.filled & (proposed.num_cells <= max_cells)).all()
     if scores.single_flips is not None:
         current = (rows.members << bits).sum(0)
         promised = jnp.diff(jnp.take_along_axis(gains, jnp.stack([current, chosen]), axis=0), axis=0).sum()
-        keep &= accepts(uniforms[0, 0], _log_evidence_ratio(focus, proposed, rows) - promised)
+        changed = keep & (current != chosen).any()
+        keep = accepts(
+            uniforms[0, 0], add_evidence(jnp.where(changed, -promised, -jnp.inf), focus, proposed, rows)
+        )
     return _select(keep, proposed, rows)
 
 
@@ -72,7 +77,12 @@ def num_span_uniforms(scores: Scores) -> int:
 
 
 def update_span(
-    uniforms: Float[Array, " uniform"], row: Features, intensity: Intensity, scores: Scores, focus: Focus
+    uniforms: Float[Array, " uniform"],
+    row: Features,
+    intensity: Intensity,
+    scores: Scores,
+    focus: Focus,
+    max_cells: Float[ArrayLike, ""],
 ) -> Features:
     """Gibbs over a grid of starts and stops that holds the current pair at a uniformly random position.
 
@@ -82,8 +92,15 @@ def update_span(
     stride = jnp.floor(max(row.num_times / 4, 1) ** jnp.maximum(2 * uniforms[0] - 1, 0)).astype(jnp.int32)
     steps = stride * (jnp.arange(window, dtype=jnp.int32) - to_index(uniforms[1:3], window)[:, None])
     start, stop = jnp.repeat(row.start[0] + steps[0], window), jnp.tile(row.stop[0] + steps[1], window)
-    valid = (start >= 0) & (start < stop) & (stop <= row.num_times)
+    valid = (
+        (start >= 0)
+        & (start < stop)
+        & (stop <= row.num_times)
+        & (row.sizes[0] * (stop - start).astype(float) <= max_cells)
+    )
     start, stop = jnp.where(valid, start, row.start[0]), jnp.where(valid, stop, row.stop[0])
     candidates = pack_rows(start, stop, row.words[0])[:, None]
-    log_density = jax.lax.map(focus.log_evidence, row.with_packed(candidates)) + intensity.log_span(start, stop)
+    log_density = jax.lax.map(focus.log_evidence, row.with_packed(candidates)) + intensity.log_span(
+        start, stop
+    )
     return row.with_packed(candidates[to_choice(uniforms[3:], jnp.where(valid, log_density, -jnp.inf))])

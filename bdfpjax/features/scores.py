@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -23,7 +25,9 @@ class Focus(Protocol):
     their values (loadings, or sites under the slots' plate): the reverse move sees the same scores.
     """
 
-    def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
+    def member_scores(
+        self, start: Int[Array, " row"], stop: Int[Array, " row"]
+    ) -> Float[Array, "choice object"]:
         """Each object's gain in log likelihood from each of `membership_choices`, at the slots' values."""
 
     def founder_scores(self, start: Int[Array, ""], stop: Int[Array, ""]) -> Float[Array, " object"]:
@@ -57,3 +61,12 @@ class Scores(Protocol):
 
     def focus(self, memory: Memory, features: Features, slots: Int[Array, " row"]) -> Focus:
         """Single out some slots."""
+
+
+def add_evidence(log_ratio: Float[Array, ""], focus: Focus, new: Features, old: Features) -> Float[Array, ""]:
+    """Complete an acceptance ratio with the likelihood's part, which a proposal that is ruled out never pays for."""
+
+    def add(side: Int[Array, ""], change: Float[Array, ""]) -> Float[Array, ""]:
+        return focus.log_evidence(old.with_packed(jnp.where(side == 0, old.packed, new.packed))) - change
+
+    return log_ratio + jax.lax.fori_loop(0, jnp.where(log_ratio > -jnp.inf, 2, 0), add, jnp.zeros(()))

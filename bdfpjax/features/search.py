@@ -9,18 +9,21 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features, count_bits
 from bdfpjax.numerics.draws import open_uniform
 
 MIN_ROUNDS, FEATURES_PER_ROUND = 2, 10
-SEARCH_SHARE = 0.7
+# Shares of warm-up. Culls end first, so that what they delete grows back with the search's help.
+CULL_SHARE, SEARCH_SHARE = 0.5, 0.6
 # Sweeps without births at the start, so that the first features are not fitted to an arbitrary noise scale.
 SETTLING_SWEEPS = 20
 # Each cycle ends with a cull, then a pause in births while the survivors take up the slack.
 CYCLE_SWEEPS, PAUSE_SWEEPS = 12, 3
 NEWBORN_VISITS = 10
+SMALL_FEATURE_VISITS = 24
+TINY_SIZE = 3
 TANGLE_Z_SCORE = 3.5
 NUM_CULL_CANDIDATES = 128
 
@@ -32,11 +35,28 @@ class Plan(NamedTuple):
     num_rounds: Int[Array, ""]
     num_pairs: Int[Array, ""]
     max_features: Int[Array, ""]
-    newborn_visits: Int[Array, ""]
+    searching: Bool[Array, ""]
+
+    def extra_visits(self, features: Features) -> tuple[Int[Array, " slot"], Float[Array, ""]]:
+        """The last arguments of `refine_each`, for the allocation that births and deaths have left.
+
+        The search grows the newborn. Otherwise the visits go to small features: the data hardly pin
+        them down, so they wander in size, and they set the pace at which the number of features mixes.
+        """
+        max_cells = max(features.num_objects // 2, 4)
+        small = features.filled & (features.num_cells <= max_cells)
+        for_small = small * (SMALL_FEATURE_VISITS // jnp.maximum(small.sum(), 2))
+        for_newborn = (features.filled & ~self.features.filled) * NEWBORN_VISITS
+        return jnp.where(self.searching, for_newborn, for_small), jnp.where(
+            self.searching, jnp.inf, max_cells
+        )
 
 
 def _cull(key: PRNGKeyArray, features: Features) -> Features:
-    """Delete features that meet in time and share far more members than chance: mostly the smaller of each pair."""
+    """Delete features that meet in time and share far more members than chance: mostly the smaller of each pair.
+
+    Tiny features go too, since they can keep an object out of the features that it belongs to.
+    """
     cells, slots = jax.lax.top_k(features.num_cells, min(NUM_CULL_CANDIDATES, features.capacity))
     large = features.take(slots)
     share = large.sizes / large.num_objects
@@ -47,18 +67,25 @@ def _cull(key: PRNGKeyArray, features: Features) -> Features:
     tangled: Bool[Array, "slot slot"] = touching & correlated & (slots[:, None] != slots)
     uniforms = open_uniform(key, 1 + len(slots))
     smaller = (tangled & (cells[:, None] <= cells)).any(1) & (uniforms[1:] < 0.75)
-    culled = jnp.where(uniforms[0] < 0.25, tangled.any(1), smaller)
+    culled = jnp.where(uniforms[0] < 0.25, tangled.any(1), smaller) | (
+        (large.sizes <= TINY_SIZE) & (uniforms[1:] > 0.5)
+    )
     return features.with_packed(features.packed.at[slots].multiply(1 - culled[:, None].astype(jnp.int32)))
 
 
 def plan_sweep(
-    key: PRNGKeyArray, features: Features, num_rounds: Int[Array, ""], iteration: Int[Array, ""], num_warmup: int
+    key: PRNGKeyArray,
+    features: Features,
+    num_rounds: Int[Array, ""],
+    iteration: Int[Array, ""],
+    num_warmup: int,
 ) -> Plan:
     """`num_rounds` is the previous sweep's."""
     settling = min(SETTLING_SWEEPS, num_warmup // 5)
     searching = iteration < int(SEARCH_SHARE * num_warmup)
     until_births = CYCLE_SWEEPS - (iteration - settling) % CYCLE_SWEEPS
-    features = jax.lax.cond(searching & (until_births == PAUSE_SWEEPS), _cull, lambda _, same: same, key, features)
+    culling = (iteration < int(CULL_SHARE * num_warmup)) & (until_births == PAUSE_SWEEPS)
+    features = jax.lax.cond(culling, _cull, lambda _, same: same, key, features)
     count = features.num_features
     num_rounds = jnp.where(iteration < num_warmup, MIN_ROUNDS + count // FEATURES_PER_ROUND, num_rounds)
     births = jnp.where((iteration < settling) | (until_births <= PAUSE_SWEEPS), 0, 1 + count // 20)
@@ -67,5 +94,5 @@ def plan_sweep(
         num_rounds,
         num_pairs=jnp.where(searching, jnp.minimum(2 * count, 20 + count // 2), num_rounds),
         max_features=jnp.where(searching, count + births, features.capacity),
-        newborn_visits=jnp.where(searching, NEWBORN_VISITS, 1),
+        searching=searching,
     )

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.features import proposals, refine
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.intensity import Intensity
-from bdfpjax.features.scores import Memory, Scores
+from bdfpjax.features.scores import Memory, Scores, add_evidence
 from bdfpjax.numerics.draws import accepts, to_choice, uniform_arrays
 from bdfpjax.numerics.fusion import materialise
 
@@ -20,8 +20,10 @@ ROUND: tuple[proposals.Proposer, ...] = (
     proposals.split_or_merge,
     proposals.founder_birth_or_death,
     proposals.recombine,
-    proposals.founder_birth_or_death,
     proposals.prior_birth_or_death,
+    proposals.founder_birth_or_death,
+    proposals.split_or_merge,
+    proposals.turn_inside_out,
 )
 
 
@@ -33,22 +35,33 @@ class Chain(NamedTuple):
 
 
 def refine_each(
-    key: PRNGKeyArray, chain: Chain, intensity: Intensity, scores: Scores, visits: Int[Array, " slot"]
+    key: PRNGKeyArray,
+    chain: Chain,
+    intensity: Intensity,
+    scores: Scores,
+    extra_visits: Int[Array, " slot"],
+    max_cells: Float[Array, ""],
 ) -> Chain:
-    """Update the members, span and loading of each slot in turn, `visits` times over. Empty slots must have none."""
-    finished_after = jnp.cumsum(visits)
+    """Update the members, span and loading of each feature, after some extra visits for chosen slots.
+
+    An extra visit cannot take a feature past `max_cells`. So it is exact to give them to the features under that size.
+    """
+    capacity = chain.features.capacity
+    finished_after = jnp.cumsum(jnp.concatenate([extra_visits, chain.features.filled]))
 
     def visit(step: Int[Array, ""], chain: Chain) -> Chain:
         features, memory = chain
         shapes = (2, features.num_objects + 1), (refine.num_span_uniforms(scores),), (1, scores.num_uniforms)
         for_members, for_span, for_values = uniform_arrays(jax.random.fold_in(key, 2 * step), *shapes)
-        slots = (finished_after <= step).sum(keepdims=True, dtype=jnp.int32)
+        position = (finished_after <= step).sum(keepdims=True, dtype=jnp.int32)
+        slots, limit = position % capacity, jnp.where(position[0] < capacity, max_cells, jnp.inf)
         focus = scores.focus(memory, features, slots)
-        row = refine.update_members(for_members, features.take(slots), intensity, scores, focus)
+        row = refine.update_members(for_members, features.take(slots), intensity, scores, focus, limit)
         if scores.single_flips is not None:
-            flip_key = jax.random.fold_in(key, 2 * step + 1)
-            row = refine.flip_members(flip_key, row, intensity, scores.single_flips, focus)
-        row = refine.update_span(for_span, row, intensity, scores, focus)
+            # These are too dear for extra visits.
+            num_flips = jnp.where(position[0] < capacity, 0, scores.single_flips)
+            row = refine.flip_members(jax.random.fold_in(key, 2 * step + 1), row, intensity, num_flips, focus)
+        row = refine.update_span(for_span, row, intensity, scores, focus, limit)
         return Chain(features.put(slots, row), focus.settle(row, for_values))
 
     return jax.lax.fori_loop(0, finished_after[-1], visit, chain)
@@ -72,7 +85,7 @@ def exchange_members(
         second = jnp.where(likeness.any(), to_choice(for_slots[1], jnp.log(likeness)), features.capacity)
         slots = materialise(jnp.stack([first, second]))
         focus = scores.focus(memory, features, slots)
-        rows = refine.update_members(for_members, features.take(slots), intensity, scores, focus)
+        rows = refine.update_members(for_members, features.take(slots), intensity, scores, focus, jnp.inf)
         return Chain(features.put(slots, rows), focus.settle(rows, for_values))
 
     return jax.lax.fori_loop(0, num_pairs, visit, chain)
@@ -104,10 +117,14 @@ def restructure(
         )
         focus, proposed = scores.focus(memory, features, slots), features.with_packed(rows)
         pair = features.with_packed(jnp.stack([rows, features.take(slots).packed]))
-        log_density = jax.lax.map(focus.log_evidence, pair) + intensity.log_product(pair)
+        log_prior = intensity.log_product(pair)
+        log_ratio = log_prior[0] - log_prior[1] + log_correction
         allowed = features.num_features + pair.num_features[0] - pair.num_features[1] <= max_features
+        log_ratio = add_evidence(
+            jnp.where(allowed, log_ratio, -jnp.inf), focus, proposed, features.take(slots)
+        )
         chain = jax.lax.cond(
-            allowed & accepts(dice[0][-1], log_density[0] - log_density[1] + log_correction),
+            accepts(dice[0][-1], log_ratio),
             lambda: Chain(features.put(slots, proposed), focus.settle(proposed, for_values)),
             lambda: Chain(features, memory),
         )

@@ -24,14 +24,18 @@ INTERVAL_BATCH = 2e6
 class FeatureFit:
     """The posterior of a panel's features. Results are in the data's units and in its order of times."""
 
-    def __init__(self, panel: PanelInput, chains: list[ChainDraws], prior: str, stationary: bool, seed: int) -> None:
+    def __init__(
+        self, panel: PanelInput, chains: list[ChainDraws], prior: str, stationary: bool, seed: int
+    ) -> None:
         self.prior, self._panel, self._stationary, self._seed = prior, panel, stationary, seed
         self._draws = {name: np.stack([chain.values[name] for chain in chains]) for name in chains[0].values}
         self._snapshots = [snapshot for chain in chains for snapshot in chain.snapshots]
         fitted = np.mean([chain.fitted for chain in chains], axis=0)
         self._fitted = panel.centre + panel.unit * fitted.swapaxes(1, 2)
         if not np.isfinite(fitted).all():
-            raise FloatingPointError("The fit lost all precision. Check any fixed scales against the data's units.")
+            raise FloatingPointError(
+                "The fit lost all precision. Check any fixed scales against the data's units."
+            )
 
     def __repr__(self) -> str:
         counts = self._draws["num_features"]
@@ -70,7 +74,9 @@ class FeatureFit:
         """
         if not 0 <= min_probability <= 1:
             raise ValueError(f"min_probability must be between 0 and 1, not {min_probability}.")
-        means, probability = align([feature_set(each, self._panel) for each in self._snapshots], min_probability)
+        means, probability = align(
+            [feature_set(each, self._panel) for each in self._snapshots], min_probability
+        )
         dataset = xr.Dataset(
             {
                 "probability": ("feature", probability),
@@ -79,10 +85,14 @@ class FeatureFit:
                 "loading": (("feature", "variable"), means.loadings),
             }
         )
-        return dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items()} | {"time": self.times})
+        return dataset.assign_coords(
+            {dim: np.arange(size) for dim, size in dataset.sizes.items()} | {"time": self.times}
+        )
 
     def _read_times(self, times: ArrayLike | None) -> Float[np.ndarray, " new_time"]:
-        numbers = self.times if times is None else np.atleast_1d(as_numbers("times", times, allow_missing=False))
+        numbers = (
+            self.times if times is None else np.atleast_1d(as_numbers("times", times, allow_missing=False))
+        )
         if numbers.ndim != 1 or numbers.size == 0:
             raise ValueError(f"times must be a non-empty vector, not of shape {numbers.shape}.")
         return numbers
@@ -101,10 +111,14 @@ class FeatureFit:
         index = np.searchsorted(self._panel.times[:-1], times)
         mean, is_new = self._fitted[index], self._panel.times[index] != times
         if is_new.any():
-            mean[is_new] = sum(each for each, _ in self._normals(times[is_new], sampled=False)) / len(self._snapshots)
+            mean[is_new] = sum(each for each, _ in self._normals(times[is_new], sampled=False)) / len(
+                self._snapshots
+            )
         return self._as_given(mean)
 
-    def predict_interval(self, times: ArrayLike | None = None, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    def predict_interval(
+        self, times: ArrayLike | None = None, prob: float = 0.95
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of central intervals for a fresh measurement of each entry, noise included."""
         if not 0 < prob < 1:
             raise ValueError(f"prob must be between 0 and 1, not {prob}.")
@@ -114,7 +128,9 @@ class FeatureFit:
         for first in range(0, len(times), step):
             normals = self._normals(times[first : first + step], sampled=True, stride=stride)
             means, variances = map(np.stack, zip(*normals, strict=True))
-            ends.append([_mixture_quantile(means, np.sqrt(variances), (1 + side * prob) / 2) for side in (-1, 1)])
+            ends.append(
+                [_mixture_quantile(means, np.sqrt(variances), (1 + side * prob) / 2) for side in (-1, 1)]
+            )
         lower, upper = np.concatenate(ends, axis=1)
         return self._as_given(lower), self._as_given(upper)
 
@@ -128,7 +144,9 @@ class FeatureFit:
         given = ~np.isnan(y_new)
         log_total = np.full(given.sum(), -np.inf)
         for mean, variance in self._normals(times, sampled=True):
-            deviance = (y_new[given] - mean[given]) ** 2 / variance[given] + np.log(2 * np.pi * variance[given])
+            deviance = (y_new[given] - mean[given]) ** 2 / variance[given] + np.log(
+                2 * np.pi * variance[given]
+            )
             log_total = np.logaddexp(log_total, -deviance / 2)
         return float(np.sum(log_total - np.log(len(self._snapshots))))
 
@@ -145,4 +163,6 @@ def _mixture_quantile(
         return ndtr((x - means[:, entry]) / scales[:, entry]).mean(0) - level
 
     tolerances = {"fatol": 1e-3 * min(level, 1 - level)}
-    return find_root(excess, bracket, args=(np.arange(means.shape[1]),), tolerances=tolerances).x.reshape(shape)
+    return find_root(excess, bracket, args=(np.arange(means.shape[1]),), tolerances=tolerances).x.reshape(
+        shape
+    )

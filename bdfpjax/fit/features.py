@@ -74,7 +74,10 @@ def fit_features(
         (prior not in ("bdfp", "bep", "ibp"), f"prior must be 'bdfp', 'bep' or 'ibp', not {prior!r}."),
         (preset not in (None, "paper"), f"preset must be None or 'paper', not {preset!r}."),
         (prior == "bep" and truncation is None, "prior='bep' needs truncation, its births per unit of time."),
-        (prior != "bep" and (truncation is not None or not stationary), "truncation and stationary need prior='bep'."),
+        (
+            prior != "bep" and (truncation is not None or not stationary),
+            "truncation and stationary need prior='bep'.",
+        ),
         (prior == "ibp" and birth_rate is not None, "prior='ibp' has no birth_rate."),
         (paper and (trends or level_scale is not None), "preset='paper' has no trends and no level_scale."),
     ]:
@@ -94,13 +97,22 @@ def fit_features(
 
     with jax.enable_x64(jax.config.jax_enable_x64 or panel.needs_float64):
         data = panel.working_data(given, paper, origin=panel.times[0] if stationary else 0.0)
-        model.compile(data, consider_trends)
-        pilot_key, *keys = (jax.random.key(own) for own in np.random.SeedSequence(seed).generate_state(1 + num_chains))
-        trend_start = choose_trend_start(pilot_key, model, data, bool(trends), progress_bar) if consider_trends else None
+        pilot_key, *keys = (
+            jax.random.key(own) for own in np.random.SeedSequence(seed).generate_state(1 + num_chains)
+        )
+        trend_start = (
+            choose_trend_start(pilot_key, model, data, bool(trends), progress_bar)
+            if consider_trends
+            else None
+        )
 
         def run_chain(key: jax.Array, tick: Tick) -> ChainDraws:
-            return PanelChain(key, model, data, trend_start, tick).run(num_samples, SNAPSHOT_BYTES / num_chains)
+            return PanelChain(key, model, data, trend_start, tick).run(
+                num_samples, SNAPSHOT_BYTES / num_chains
+            )
 
         num_sweeps = num_chains * (num_warmup + num_samples)
-        chains = run_side_by_side([partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar)
+        chains = run_side_by_side(
+            [partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar
+        )
     return FeatureFit(panel, chains, prior, stationary, int(seed))

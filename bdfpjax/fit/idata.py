@@ -17,5 +17,7 @@ def to_idata(groups: dict[str, xr.Dataset]) -> Any:
 
 def draws_dataset(draws: dict[str, np.ndarray], *further_dims: str) -> xr.Dataset:
     """Arrays whose axes are chain, draw and as many of `further_dims` as they need."""
-    dataset = xr.Dataset({name: (("chain", "draw", *further_dims)[: array.ndim], array) for name, array in draws.items()})
+    dataset = xr.Dataset(
+        {name: (("chain", "draw", *further_dims)[: array.ndim], array) for name, array in draws.items()}
+    )
     return dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items()})

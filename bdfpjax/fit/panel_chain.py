@@ -8,11 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from bdfpjax.features.search import SEARCH_SHARE
 from bdfpjax.features.trends import Trends
 from bdfpjax.fit.panel_model import PanelData, PanelModel, blank_trends, move_baselines, move_trends
 
-# Trends join one at a time, so that each finds the largest pattern that the others left.
-SWEEPS_PER_TREND = 2
+# Factors join one at a time, so that each finds the largest pattern that the others left.
+SWEEPS_PER_FACTOR = 2
 # Slots grow well before they fill, and by enough that compiling again is rare.
 GROW_AT, GROW_BY = 0.8, 4
 MAX_SNAPSHOTS = 250
@@ -41,24 +42,35 @@ class PanelChain:
     """Trends join the model at sweep `trend_start`, or never if that is None."""
 
     def __init__(
-        self, key: PRNGKeyArray, model: PanelModel, data: PanelData, trend_start: int | None, tick: Callable[[], None]
+        self,
+        key: PRNGKeyArray,
+        model: PanelModel,
+        data: PanelData,
+        trend_start: int | None,
+        tick: Callable[[], None],
     ) -> None:
         self.model, self.data, self.trend_start, self._tick = model, data, trend_start, tick
         self._state = model.start(key, data)
         self._trends: Trends | None = None
         self._num_sweeps = 0
 
+    def _num_factors(self, first_sweep: int) -> int:
+        """How many factors are in the model by now; after warm-up, all there are."""
+        if self._num_sweeps >= self.model.num_warmup:
+            return np.iinfo(np.int32).max
+        return 1 + (self._num_sweeps - first_sweep) // SWEEPS_PER_FACTOR
+
     def sweep(self) -> dict[str, np.ndarray]:
         """Update everything once, and return the hyperparameters and statistics."""
         kernel, baselines, trend, key = self._state
         kernel, values, self._rest = self.model.move_features(kernel, self.data, baselines, trend)
         if self.model.with_levels:
-            arguments = key, baselines, self.data, values, self._rest, trend
+            # Level factors wait for the search, or they would lock in a feature that was found inside out.
+            num_active = self._num_factors(int(SEARCH_SHARE * self.model.num_warmup))
+            arguments = key, baselines, self.data, values, self._rest, trend, num_active
             key, baselines, self._rest, weight = move_baselines(self.model.vary_noise, *arguments)
         if self.trend_start is not None and self._num_sweeps >= self.trend_start:
-            num_active = 1 + (self._num_sweeps - self.trend_start) // SWEEPS_PER_TREND
-            if self._num_sweeps >= self.model.num_warmup:
-                num_active = np.iinfo(np.int32).max
+            num_active = self._num_factors(self.trend_start)
             trends = self._trends or blank_trends(self.data)
             key, self._trends, trend = move_trends(key, trends, self.data, self._rest, weight, num_active)
         self._state = self._state._make((kernel, baselines, trend, key))

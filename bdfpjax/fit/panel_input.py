@@ -55,7 +55,9 @@ class PanelInput:
     def read(cls, y: ArrayLike, times: ArrayLike | None, centred: bool) -> "PanelInput":
         y = as_numbers("y", y, allow_missing=True)
         if y.ndim not in (2, 3) or y.size == 0:
-            raise ValueError(f"y must be y[time, object, variable] or y[time, object], not of shape {y.shape}.")
+            raise ValueError(
+                f"y must be y[time, object, variable] or y[time, object], not of shape {y.shape}."
+            )
         times = as_numbers("times", np.arange(len(y)) if times is None else times, allow_missing=False)
         if times.shape != y.shape[:1]:
             raise ValueError(f"times has shape {times.shape}, but y has {len(y)} times on its first axis.")
@@ -70,8 +72,13 @@ class PanelInput:
         # Differences from a value in the series are exactly zero where it is constant; those from its mean may not be.
         within = panel - np.fmax.reduce(panel, 0)
         overall = panel - np.fmax.reduce(panel, (0, 1))
-        spreads = [np.sqrt(_mean((part - _mean(part, axis)) ** 2, (0, 1))) for part, axis in [(within, 0), (overall, (0, 1))]]
-        return cls(panel, times[order], order, y.ndim == 3, mean * centred, _first_positive(*spreads, np.abs(mean)))
+        spreads = [
+            np.sqrt(_mean((part - _mean(part, axis)) ** 2, (0, 1)))
+            for part, axis in [(within, 0), (overall, (0, 1))]
+        ]
+        return cls(
+            panel, times[order], order, y.ndim == 3, mean * centred, _first_positive(*spreads, np.abs(mean))
+        )
 
     @property
     def typical_gap(self) -> float:
@@ -83,7 +90,9 @@ class PanelInput:
         gaps = np.diff(self.times)
         scales = np.append(self.unit, self.typical_gap)
         far_out = np.fmax.reduce(np.abs(self.y - self.centre) / self.unit, None, initial=0) > 1e3
-        return bool(far_out or gaps.sum() > 1e4 * gaps.min(initial=np.inf) or np.abs(np.log10(scales)).max() > 12)
+        return bool(
+            far_out or gaps.sum() > 1e4 * gaps.min(initial=np.inf) or np.abs(np.log10(scales)).max() > 12
+        )
 
     def working_data(self, given: dict[str, Hyperparameter], paper: bool, origin: float) -> PanelData:
         """The data for the model, with a default for each hyperparameter that is None. Time is counted from `origin`."""
@@ -135,7 +144,9 @@ def _checked(name: str, value: Distribution | ArrayLike, shape: tuple[int, ...])
     if is_prior:
         support: Any = value.support  # type: ignore[union-attr]
         if support.is_discrete or np.any(support(np.full(own_shape, -1e-30))):
-            raise ValueError(f"The prior for {name} must be on the positive numbers, such as a Gamma or LogNormal.")
+            raise ValueError(
+                f"The prior for {name} must be on the positive numbers, such as a Gamma or LogNormal."
+            )
         return value
     numbers = as_numbers(name, value, allow_missing=False)
     if (numbers < 0).any() or (name != "level_scale" and (numbers == 0).any()):

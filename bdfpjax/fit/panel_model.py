@@ -1,6 +1,5 @@
 """The model behind `fit_features`, and the compiled steps of a sweep over it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -63,12 +62,16 @@ class PanelModel:
         if self.prior == "bdfp":
             return BDFP(values["alpha"], values["birth_rate"], **shared)
         truncation = values["truncation"]
-        return BEP(values["alpha"], values["birth_rate"], truncation=truncation, stationary=self.stationary, **shared)
+        return BEP(
+            values["alpha"], values["birth_rate"], truncation=truncation, stationary=self.stationary, **shared
+        )
 
     def __call__(self, data: PanelData, baselines: Baselines, trend: Panel) -> None:
         """The NumPyro model, given the parts that have conjugate updates of their own."""
         values = {
-            name: numpyro.sample(name, given) if isinstance(given, Distribution) else numpyro.deterministic(name, given)
+            name: numpyro.sample(name, given)
+            if isinstance(given, Distribution)
+            else numpyro.deterministic(name, given)
             for name, given in data.hyperparameters.items()
         }
         prior = self._feature_prior(values, data.times, data.y.shape[2])
@@ -78,13 +81,15 @@ class PanelModel:
             features,
             values["noise_scale"] / data.unit / jnp.sqrt(baselines.noise_precision)[:, None],
             values["loading_scale"] / data.unit,
-            mean=objects_last(baselines.shared_levels() + trend),
+            mean=objects_last(baselines.shared_levels + trend),
             level_scale=values.get("level_scale", 0.0) / data.unit,
         )
         numpyro.sample("y", likelihood, obs=objects_last(data.y))
 
     def _kernel(self) -> GibbsNUTS:
-        return GibbsNUTS(self, init_strategy=init_to_feasible, on_overflow="record").for_warmup(self.num_warmup)
+        return GibbsNUTS(self, init_strategy=init_to_feasible, on_overflow="record").for_warmup(
+            self.num_warmup
+        )
 
     @partial(jax.jit, static_argnums=0)
     def start(self, key: PRNGKeyArray, data: PanelData) -> PanelState:
@@ -108,25 +113,11 @@ class PanelModel:
         state = kernel.sample(state, arguments, {})
         values = kernel.postprocess_fn(arguments, {})(state.z)
         signal = Features(values.pop("features"), num_times, num_objects).combine(state.loadings["y"])
-        return state, values | {"diverging": state.diverging, "overflow": state.overflow}, objects_last(signal)
-
-    def compile(self, data: PanelData, with_trends: bool) -> None:
-        """Compile the steps side by side, which the first sweep would do one after another."""
-        key = jax.random.key(0)
-        start = type(self).start.trace(self, key, data)
-        state = start.out_info
-        steps = [type(self).move_features.trace(self, state.kernel, data, state.baselines, state.trend), start]
-        values = steps[0].out_info[1]
-        with ThreadPoolExecutor() as pool:
-            jobs = [pool.submit(step.lower().compile) for step in steps]
-            if self.with_levels:
-                arguments = state.key, state.baselines, data, values, data.y, data.y
-                jobs.append(pool.submit(move_baselines.lower(self.vary_noise, *arguments).compile))
-            if with_trends:
-                arguments = state.key, blank_trends(data), data, data.y, data.y, 0
-                jobs.append(pool.submit(move_trends.lower(*arguments).compile))
-        for job in jobs:
-            job.result()
+        return (
+            state,
+            values | {"diverging": state.diverging, "overflow": state.overflow},
+            objects_last(signal),
+        )
 
 
 @partial(jax.jit, static_argnums=0)
@@ -138,13 +129,16 @@ def move_baselines(
     values: dict[str, Array],
     signal: Panel,
     trend: Panel,
+    num_active: Int[Array, ""],
 ) -> tuple[PRNGKeyArray, Baselines, Panel, Panel]:
     """The next key and the new baselines; then the features and levels together, and each entry's noise precision."""
     next_key, level_key, noise_key = jax.random.split(key, 3)
     observed, target = ~jnp.isnan(data.y), jnp.where(jnp.isnan(data.y), 0, data.y - signal - trend)
     weight = observed * (data.unit / values["noise_scale"])[:, None] ** 2
     level_scale = values["level_scale"] / data.unit
-    baselines = update_levels(level_key, baselines, target, weight * baselines.noise_precision, level_scale)
+    baselines = update_levels(
+        level_key, baselines, target, weight * baselines.noise_precision, level_scale, num_active
+    )
     if vary_noise:
         squares = time_sum(weight * (target - baselines.levels) ** 2).sum(0)
         baselines = update_noise(noise_key, baselines, squares, time_sum(observed.astype(float)).sum(0))

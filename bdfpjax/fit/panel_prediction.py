@@ -27,7 +27,9 @@ class Neighbours(NamedTuple):
     distance: Float[np.ndarray, "2 new_time"]
 
     @classmethod
-    def find(cls, times: Float[np.ndarray, " time"], new_times: Float[np.ndarray, " new_time"]) -> "Neighbours":
+    def find(
+        cls, times: Float[np.ndarray, " time"], new_times: Float[np.ndarray, " new_time"]
+    ) -> "Neighbours":
         index = np.stack([np.searchsorted(times, new_times, "right") - 1, np.searchsorted(times, new_times)])
         distance = np.abs(np.concatenate([[-np.inf], times, [np.inf]])[index + 1] - new_times)
         return cls(np.clip(index, 0, len(times) - 1), distance)
@@ -38,10 +40,15 @@ def _bridge(factors: Factors, near: Neighbours, typical_gap: float) -> tuple[np.
     timescale = np.exp(factors.log_timescale.astype(float))[:, None, None] * typical_gap
     observed = near.distance[0] == 0
     # Each side takes half of the cap on the correlation across a whole gap.
-    before, after = np.moveaxis(np.where(observed, 0, np.sqrt(MAX_CORRELATION) * np.exp(-near.distance / timescale)), 1, 0)
+    before, after = np.moveaxis(
+        np.where(observed, 0, np.sqrt(MAX_CORRELATION) * np.exp(-near.distance / timescale)), 1, 0
+    )
     joint = 1 - (before * after) ** 2
     weights = observed + before * (1 - after**2) / joint, after * (1 - before**2) / joint
-    profiles = sum(weight[..., None] * factors.profiles[:, index] for weight, index in zip(weights, near.index, strict=True))
+    profiles = sum(
+        weight[..., None] * factors.profiles[:, index]
+        for weight, index in zip(weights, near.index, strict=True)
+    )
     variance = ~observed * (1 - before**2) * (1 - after**2) / joint
     return np.tensordot(profiles, factors.scores, (0, 0)), (variance.T @ factors.scores**2)[:, None]
 
@@ -77,10 +84,14 @@ def predictive_normal(
     if rng is not None:
         alive = rng.random(alive.shape) < alive
         weight_shape = birth_rate / float(values["truncation"]) if "truncation" in values else 0
-        unseen = rng.poisson(alpha * np.prod(falls_short, axis=0)[:, None] / (1 + weight_shape), variance.shape[:2])
+        unseen = rng.poisson(
+            alpha * np.prod(falls_short, axis=0)[:, None] / (1 + weight_shape), variance.shape[:2]
+        )
         variance = variance + unseen[..., None] * values["loading_scale"].astype(float) ** 2
 
-    mean = np.tensordot(alive[..., None] * features.loadings[:, None], features.members, (0, 0)).swapaxes(1, 2)
+    mean = np.tensordot(alive[..., None] * features.loadings[:, None], features.members, (0, 0)).swapaxes(
+        1, 2
+    )
     mean = mean + panel.centre + snapshot.levels.T * panel.unit
     if snapshot.trends is not None:
         shared, drift = (_bridge(factors, near, panel.typical_gap) for factors in snapshot.trends)

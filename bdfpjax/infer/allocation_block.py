@@ -14,7 +14,6 @@ from bdfpjax.infer.model import BoundModel, Values, trace_terms
 from bdfpjax.numerics.dependence import depends_on_argument, hoist
 
 
-
 class BlockState(NamedTuple):
     loadings: dict[str, Float[Array, "slot variable"]]
     """On the fast path, the loadings of its one `LinearGaussian` site. Otherwise empty."""
@@ -38,14 +37,19 @@ class AllocationBlock:
             changed = values | {name: packed}
             trace = model.trace(changed)
             return trace_terms(trace, changed), [
-                (trace[other]["value"], [getattr(trace[other]["fn"], key) for key in LinearGaussian.arg_constraints])
+                (
+                    trace[other]["value"],
+                    [getattr(trace[other]["fn"], key) for key in LinearGaussian.arg_constraints],
+                )
                 for other in gaussians
             ]
 
         # The jaxpr proves independence, which no number of trial evaluations could.
         terms, gaussian_inputs = depends_on_argument(everything, values[name])
         self.readers = [other for other, depends in terms.items() if depends and other != name]
-        collapsible = len(gaussians) == 1 and self.readers == gaussians and not any(jax.tree.leaves(gaussian_inputs))
+        collapsible = (
+            len(gaussians) == 1 and self.readers == gaussians and not any(jax.tree.leaves(gaussian_inputs))
+        )
         self.gaussian = gaussians[0] if collapsible else None
 
     def _is_gaussian_on_features(self, other: str) -> bool:
@@ -69,7 +73,9 @@ class AllocationBlock:
         if self.gaussian is None:
             return BlockState({}, model_scores.find_owners(self._model_terms(), self.features), num_rounds)
         num_variables = jnp.shape(self.trace[self.gaussian]["value"])[-1]
-        return BlockState({self.gaussian: jnp.zeros((self.features.capacity, num_variables))}, None, num_rounds)
+        return BlockState(
+            {self.gaussian: jnp.zeros((self.features.capacity, num_variables))}, None, num_rounds
+        )
 
     def _scores(self, key: PRNGKeyArray, state: BlockState, wanted: Features) -> tuple[Scores, sweep.Chain]:
         """Scores, and a chain that starts from `wanted` unless the model rules that out."""
@@ -92,9 +98,10 @@ class AllocationBlock:
         plan = search.plan_sweep(keys[0], self.features, state.num_rounds, iteration, num_warmup)
         intensity = self.prior.intensity()
         scores, chain = self._scores(keys[1], state, plan.features)
-        chain, was_full = sweep.restructure(keys[2], chain, intensity, scores, plan.num_rounds, plan.max_features)
-        visits = chain.features.filled * jnp.where(plan.features.filled, 1, plan.newborn_visits)
-        chain = sweep.refine_each(keys[3], chain, intensity, scores, visits)
+        chain, was_full = sweep.restructure(
+            keys[2], chain, intensity, scores, plan.num_rounds, plan.max_features
+        )
+        chain = sweep.refine_each(keys[3], chain, intensity, scores, *plan.extra_visits(chain.features))
         chain = sweep.exchange_members(keys[4], chain, intensity, scores, plan.num_pairs)
         loadings = {} if self.gaussian is None else {self.gaussian: chain.memory.loadings}
         return chain.features, BlockState(loadings, state.owners, plan.num_rounds), was_full

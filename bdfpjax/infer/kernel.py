@@ -106,7 +106,9 @@ class GibbsNUTS(MCMCKernel):
         self.for_warmup(num_warmup)
         model = BoundModel(self.model, model_args, model_kwargs or {})
         start = partial(self._start, model)
-        state, finite = jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, init_params or {})
+        state, finite = jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(
+            rng_key, init_params or {}
+        )
         for name, is_finite in finite.items():
             call_if(~is_finite, partial(_raise_no_start, name))
         return state
@@ -131,7 +133,9 @@ class GibbsNUTS(MCMCKernel):
             rng_key=key,
         )
         # Weak types would make the second sweep compile again.
-        return state._replace(adapt_state=jax.tree.map(lambda x: x.astype(x.dtype), state.adapt_state)), finite
+        return state._replace(
+            adapt_state=jax.tree.map(lambda x: x.astype(x.dtype), state.adapt_state)
+        ), finite
 
     def sample(
         self, state: GibbsNUTSState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any] | None
@@ -148,11 +152,15 @@ class GibbsNUTS(MCMCKernel):
 
         if layout.slot_sites:
             allocations = _allocations(model, state.z, layout)
-            values = refresh_empty_slots(refresh_key, model, state.z, state.loadings, layout.slot_sites, allocations)
+            values = refresh_empty_slots(
+                refresh_key, model, state.z, state.loadings, layout.slot_sites, allocations
+            )
             state = state._replace(z=values)
         for name, block_key in zip(layout.allocations, block_keys, strict=True):
             block = AllocationBlock(model, name, state.z)
-            features, block_state, was_full = block.update(block_key, state.blocks[name], state.i, self._nuts.num_warmup)
+            features, block_state, was_full = block.update(
+                block_key, state.blocks[name], state.i, self._nuts.num_warmup
+            )
             overflow = was_full & ~warming_up
             if self._on_overflow == "raise":
                 call_if(overflow, partial(_raise_overflow, name, features.capacity))
