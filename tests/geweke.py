@@ -40,24 +40,22 @@ def allocation_statistics(features):
 
 
 def z_scores(draw, step, statistics, num_replicates=3000, num_steps=15, seed=0):
-    """The z-score of each statistic's drift, and the share of replicates in which any statistic changed."""
+    """The z-score of each statistic's drift, and the share of replicates in which it changed."""
 
     def replicate(key):
         first = draw(jax.random.fold_in(key, num_steps))
-        last = jax.lax.fori_loop(
-            0, num_steps, lambda i, state: step(jax.random.fold_in(key, i), state), first
-        )
+        last = jax.lax.fori_loop(0, num_steps, lambda i, state: step(jax.random.fold_in(key, i), state), first)
         before, after = statistics(first), statistics(last)
         return {name: jnp.asarray(after[name], float) - before[name] for name in before}
 
     keys = jax.random.split(jax.random.key(seed), num_replicates)
     drift = {name: np.asarray(value, np.float64) for name, value in jax.lax.map(replicate, keys).items()}
-    scores = {
-        name: value.mean() / (value.std() / np.sqrt(len(value)) + 1e-12) for name, value in drift.items()
-    }
-    return scores, np.mean(np.any([drift[name] != 0 for name in ("count", "cells", "members")], axis=0))
+    scores = {name: value.mean() / (value.std() / np.sqrt(len(value)) + 1e-12) for name, value in drift.items()}
+    return scores, {name: np.mean(value != 0) for name, value in drift.items()}
 
 
 def assert_invariant(scores, moved):
-    assert moved > 0.3, "the move hardly ever changes the allocation, so the test shows nothing"
+    assert max(moved["cells"], moved["alive first"]) > 0.3, (
+        "the move hardly ever changes the allocation, so the test shows nothing"
+    )
     assert np.abs(list(scores.values())).max() < Z_LIMIT, {name: round(z, 1) for name, z in scores.items()}

@@ -7,8 +7,8 @@ import pytest
 from numpyro import distributions as dist
 
 import bdfpjax as bd
-from bdfpjax.features import gaussian_scores, model_scores, proposals, refine, sweep
-from bdfpjax.numerics.draws import fast_key
+from bdfpjax.features import gaussian_scores, model_scores, refine, sweep
+from bdfpjax.numerics.draws import fast_key, to_choice
 from tests.geweke import Z_LIMIT, allocation_statistics, assert_invariant, z_scores
 
 TIMES, NUM_OBJECTS, CAPACITY = np.array([0.3, 1.0, 1.2, 2.7, 3.0, 3.4, 3.5, 4.4, 5.0]), 4, 16
@@ -56,9 +56,7 @@ class Counts:
 
     def law(self, features, effects):
         own = features.allocation() @ effects
-        return dist.Poisson(
-            0.5 + own + (self.spillover * own.sum(1, keepdims=True) ** 2 if self.spillover else 0)
-        )
+        return dist.Poisson(0.5 + own + (self.spillover * own.sum(1, keepdims=True) ** 2 if self.spillover else 0))
 
     def data(self, key, features, effects):
         return self.law(features, effects).sample(key)
@@ -68,11 +66,7 @@ class Counts:
             return self.law(features.with_packed(packed), effects).log_prob(y).ravel()
 
         # Coupled terms are given owners too: the moves must be right whatever their guide says.
-        owners = (
-            jnp.tile(jnp.arange(NUM_OBJECTS), len(TIMES))
-            .at[0]
-            .set(model_scores.COUPLED if self.spillover else 0)
-        )
+        owners = jnp.tile(jnp.arange(NUM_OBJECTS), len(TIMES)).at[0].set(model_scores.COUPLED if self.spillover else 0)
         return model_scores.ModelScores(terms, terms(features.packed), owners, NUM_OBJECTS), None
 
     def values_after(self, values, memory):
@@ -111,13 +105,9 @@ def run(move, likelihood, prior="bdfp"):
         return features, likelihood.values_after(values, memory), y
 
     def statistics(state):
-        features, values, y = state
+        features, values, _ = state
         squares = (values.reshape(CAPACITY, -1) ** 2).sum(1)
-        own = {
-            "fit": likelihood.fit(*state),
-            "values": squares @ features.filled,
-            "weighted": squares @ features.sizes,
-        }
+        own = {"fit": likelihood.fit(*state), "values": squares @ features.filled, "weighted": squares @ features.sizes}
         return allocation_statistics(features) | own
 
     return z_scores(draw, step, statistics)
@@ -128,37 +118,51 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize("proposer", PROPOSERS)
-@pytest.mark.parametrize(
-    ("likelihood", "prior"),
-    [
-        ("gaussian", "bdfp"),
-        pytest.param("counts", "bep", marks=slow),
-        pytest.param("gaussian", "ibp", marks=slow),
-    ],
-)
+@pytest.mark.parametrize(("likelihood", "prior"), [("gaussian", "bdfp"), pytest.param("counts", "bep", marks=slow)])
 def test_proposal(proposer, likelihood, prior):
     assert_invariant(*run(proposing(proposer), likelihood, prior))
+
+
+@slow
+def test_all_moves_under_the_ibp():
+    def everything(key, chain, *rest):
+        keys = jax.random.split(key, 3)
+        chain = sweep.restructure(keys[0], chain, *rest, 1, CAPACITY)[0]
+        return exchanging(keys[2], refining(keys[1], chain, *rest), *rest)
+
+    assert_invariant(*run(everything, "gaussian", "ibp"))
+
+
+def exchanging(key, chain, intensity, scores):
+    return sweep.exchange_members(key, chain, intensity, scores, 3)
+
+
+@pytest.mark.parametrize(
+    "likelihood", ["gaussian", pytest.param("counts", marks=slow), pytest.param("coupled", marks=slow)]
+)
+def test_exchange(likelihood):
+    assert_invariant(*run(exchanging, likelihood))
 
 
 def unchanged(uniforms, row, *_):
     return row
 
 
-@pytest.mark.parametrize("move", ["update_members", "flip_members", "update_span"])
+REFINEMENTS = {"update_members", "flip_members", "update_span"}
+
+
 @pytest.mark.parametrize(
-    ("likelihood", "prior"),
+    ("move", "likelihood", "prior"),
     [
-        ("gaussian", "bep"),
-        pytest.param("counts", "bdfp", marks=slow),
-        pytest.param("coupled", "bep", marks=slow),
+        ("update_members", "gaussian", "bep"),
+        ("update_span", "gaussian", "bep"),
+        pytest.param("update_members", "counts", "bdfp", marks=slow),
+        *(pytest.param(move, "coupled", "bep", marks=slow) for move in sorted(REFINEMENTS)),
     ],
 )
 def test_refinement(move, likelihood, prior, monkeypatch):
-    if (move, likelihood) == ("flip_members", "gaussian"):
-        move = "all of them"  # the fast path flips nothing
-    else:
-        for other in {"update_members", "flip_members", "update_span"} - {move}:
-            monkeypatch.setattr(refine, other, unchanged)
+    for other in REFINEMENTS - {move}:
+        monkeypatch.setattr(refine, other, unchanged)
     assert_invariant(*run(refining, likelihood, prior))
 
 
@@ -173,7 +177,8 @@ def test_loadings_drawn_in_blocks(monkeypatch):
 def test_a_wrong_acceptance_ratio_is_caught(proposer):
     def broken(*arguments):
         proposal = proposer(*arguments)
-        return proposal._replace(log_correction=0.7 * proposal.log_correction)
+        favours_early = 0.5 * (proposal.rows[0, 0] == 0)
+        return proposal._replace(log_correction=proposal.log_correction + favours_early)
 
     scores, _ = run(proposing(broken), "gaussian")
     assert np.abs(list(scores.values())).max() > Z_LIMIT
@@ -183,11 +188,11 @@ def test_a_wrong_acceptance_ratio_is_caught(proposer):
 @pytest.mark.parametrize(
     ("name", "wrong", "likelihood"),
     [
-        ("accepts", lambda uniform, log_ratio: True, "coupled"),
-        ("to_index", lambda uniform, size: jnp.zeros(uniform.shape, jnp.int32), "gaussian"),
+        ("accepts", lambda uniform, log_ratio: log_ratio > -jnp.inf, "coupled"),
+        ("to_choice", lambda uniforms, log_weights: to_choice(uniforms, 1.5 * log_weights), "gaussian"),
         ("to_log_beta", lambda uniforms, first, second: jnp.log(first / (first + second)), "gaussian"),
     ],
-    ids=["no correction", "lopsided window", "weight not drawn"],
+    ids=["no correction", "greedy span", "weight not drawn"],
 )
 def test_a_wrong_refinement_is_caught(name, wrong, likelihood, monkeypatch):
     monkeypatch.setattr(refine, name, wrong)

@@ -38,9 +38,7 @@ def _match(reference: FeatureSet, draw: FeatureSet) -> tuple[np.ndarray, np.ndar
     return rows[good], columns[good]
 
 
-def _average(
-    reference: FeatureSet, draws: Sequence[FeatureSet], extend: bool
-) -> tuple[FeatureSet, np.ndarray]:
+def _average(reference: FeatureSet, draws: Sequence[FeatureSet], extend: bool) -> tuple[FeatureSet, np.ndarray]:
     """The mean of the features matched to each of the reference's, and their number.
 
     With `extend`, the reference follows those means and takes in unmatched features.
@@ -62,14 +60,10 @@ def _average(
     return means, counts
 
 
-def align(
-    draws: Sequence[FeatureSet], min_probability: float
-) -> tuple[FeatureSet, Float[np.ndarray, " feature"]]:
+def align(draws: Sequence[FeatureSet], min_probability: float) -> tuple[FeatureSet, Float[np.ndarray, " feature"]]:
     """Features that recur, averaged over the draws that have them, and the share of such draws. Earliest first."""
     candidates, counts = _average(draws[0].select(np.arange(0)), draws, extend=True)
-    means, counts = _average(
-        candidates.select(counts >= min_probability * len(draws) / 2), draws, extend=False
-    )
+    means, counts = _average(candidates.select(counts >= min_probability * len(draws) / 2), draws, extend=False)
     kept = np.flatnonzero((counts > 0) & (counts >= min_probability * len(draws)))
     kept = kept[np.lexsort((-means.members[kept].sum(1), (means.alive[kept] >= 0.5).argmax(1)))]
     return means.select(kept), counts[kept] / len(draws)

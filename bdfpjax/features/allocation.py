@@ -56,7 +56,9 @@ class Features:
     ) -> "Features":
         """Features alive at indices `start <= t < stop`. One with no member or no time is an empty slot."""
         members = jnp.asarray(members, bool)
-        return cls(pack_rows(start, stop, pack_members(members)), num_times, members.shape[-1])
+        return cls(
+            pack_rows(jnp.asarray(start), jnp.asarray(stop), pack_members(members)), num_times, members.shape[-1]
+        )
 
     @property
     def capacity(self) -> int:
@@ -116,18 +118,17 @@ class Features:
         return alive.astype(float)[..., :, None, :] * members.astype(float)[..., None, :, :]
 
     def combine(
-        self, loadings: Float[Array, "*#batch slot variable"]
+        self, loadings: Float[ArrayLike, "*#batch slot variable"]
     ) -> Float[Array, "*batch time object variable"]:
         """`allocation() @ loadings`, without building the allocation."""
+        loadings = jnp.asarray(loadings, float)
         if self.packed.ndim == loadings.ndim == 2 and self.capacity > 2 * BLOCK_SLOTS:
             return jnp.swapaxes(self._combine_filled(loadings), -1, -2)
         return jnp.swapaxes(self._combine_all(loadings), -1, -2)
 
     def _combine_all(self, loadings: Array) -> Float[Array, "*batch time variable object"]:
         profiles = self.alive[..., :, :, None] * loadings[..., :, None, :]
-        return jnp.einsum(
-            "...ktd,...kn->...tdn", profiles, self.members.astype(profiles.dtype), precision="highest"
-        )
+        return jnp.einsum("...ktd,...kn->...tdn", profiles, self.members.astype(profiles.dtype), precision="highest")
 
     def _combine_filled(self, loadings: Array) -> Float[Array, "time variable object"]:
         """Block by block, skipping the empty slots, so that spare capacity costs no time."""
@@ -153,7 +154,7 @@ class Features:
 
     def take(self, slots: Int[Array, " chosen"]) -> "Features":
         """The features in the given slots. Slot number `capacity` stands for none, and is always empty."""
-        rows = self.packed.at[slots].get(mode="clip", wrap_negative_indices=False)
+        rows = jnp.asarray(self.packed).at[slots].get(mode="clip", wrap_negative_indices=False)
         return self.with_packed(jnp.where(slots[:, None] < self.capacity, rows, 0))
 
     def put(self, slots: Int[Array, " chosen"], rows: "Features") -> "Features":

@@ -55,9 +55,7 @@ def update_levels(
 ) -> Baselines:
     """Draw the shared parts with each series' own level integrated out, then the levels."""
     normal_key, factor_key = jax.random.split(key)
-    for_intercept, for_levels = map(
-        to_normal, uniform_arrays(normal_key, state.intercept.shape, state.levels.shape)
-    )
+    for_intercept, for_levels = map(to_normal, uniform_arrays(normal_key, state.intercept.shape, state.levels.shape))
     total, variance = time_sum(weight), level_scale[:, None] ** 2
     average = time_sum(weight * target) / jnp.where(total > 0, total, 1)
     information = total / (1 + variance * total)
@@ -68,9 +66,7 @@ def update_levels(
     centred = (average - intercept[:, None])[None]
     factors = update_factors(factor_key, state.factors, centred, information[None], jnp.zeros(0), num_active)
     shared = intercept[:, None] + factors.term(num_active)[0]
-    own = (
-        variance * information * (average - shared) + jnp.sqrt(variance / (1 + variance * total)) * for_levels
-    )
+    own = variance * information * (average - shared) + jnp.sqrt(variance / (1 + variance * total)) * for_levels
     return state._replace(intercept=intercept, factors=factors, shared_levels=shared, levels=shared + own)
 
 

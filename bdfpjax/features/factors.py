@@ -1,21 +1,22 @@
 """Gaussian factors that drift over time: `term[t, a, b] = Σ_r profile[r, t, a] · score[r, b]`.
 
-Each profile is a standard Ornstein-Uhlenbeck process with its factor's timescale. Scores are Student t:
-`Normal(0, factor_variance[r] · column_variance[b])`, with inverse-gamma priors on both variances.
+Each profile is an Ornstein-Uhlenbeck process with its factor's timescale and its row's variance. Scores are
+`Normal(0, factor_variance[r] · column_variance[b])`. All three variances have inverse-gamma priors.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bdfpjax.numerics.draws import random_walk, to_normal, uniform_arrays
+from bdfpjax.numerics.draws import gamma, open_uniform, random_walk, to_normal, uniform_arrays
 from bdfpjax.numerics.fusion import materialise
 
 # Priors, for data of unit scale and times whose typical gap is 1.
 FACTOR_DEGREES, FACTOR_SQUARES = 2, 2e-3
-COLUMN_DEGREES = 4
+SPREAD_DEGREES = 3
 LOG_TIMESCALE_MEAN, LOG_TIMESCALE_SD = 1.0, 1.5
 # Keeps a profile's innovations above float32's rounding.
 MAX_CORRELATION = 0.9995
@@ -25,6 +26,7 @@ class Factors(NamedTuple):
     profiles: Float[Array, "rank time row"]
     scores: Float[Array, "rank column"]
     factor_variance: Float[Array, " rank"]
+    row_variance: Float[Array, " row"]
     column_variance: Float[Array, " column"]
     log_timescale: Float[Array, " rank"]
 
@@ -34,7 +36,12 @@ class Factors(NamedTuple):
         profiles, scores = jnp.zeros((rank, num_times, num_rows)), jnp.zeros((rank, num_columns))
         variance = jnp.full(rank, 0.05, float)
         return cls(
-            profiles, scores, variance, jnp.ones(num_columns), jnp.full(rank, LOG_TIMESCALE_MEAN, float)
+            profiles,
+            scores,
+            variance,
+            jnp.ones(num_rows),
+            jnp.ones(num_columns),
+            jnp.full(rank, LOG_TIMESCALE_MEAN, float),
         )
 
     def term(self, num_active: Int[Array, ""] | int) -> Float[Array, "time row column"]:
@@ -43,17 +50,13 @@ class Factors(NamedTuple):
         return jnp.tensordot(self.profiles, scores, (0, 0), precision="highest")
 
 
-def correlations(
-    log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]
-) -> Float[Array, "rank gap"]:
+def correlations(log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]) -> Float[Array, "rank gap"]:
     """Each profile's correlation across each gap."""
     return MAX_CORRELATION * jnp.exp(-gaps * jnp.exp(-log_timescale[:, None]))
 
 
 def _normal_equations(
-    weight: Float[Array, "item entry"],
-    weighted: Float[Array, "item entry"],
-    design: Float[Array, "rank entry"],
+    weight: Float[Array, "item entry"], weighted: Float[Array, "item entry"], design: Float[Array, "rank entry"]
 ) -> tuple[Float[Array, "rank rank item"], Float[Array, "rank item"]]:
     """For each item, its weighted regression on the design."""
     gram = jnp.einsum("rse,ie->rsi", design[:, None] * design, weight, precision="highest")
@@ -70,9 +73,7 @@ def _draw_profile(
     if len(correlation) == 0:
         return (information + jnp.sqrt(1 + precision) * normals) / (1 + precision)
 
-    def gather(
-        later: tuple[Array, Array], step: tuple[Array, ...]
-    ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def gather(later: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         link, normal, precision, information = step
         precision, information, innovation = precision + later[0], information + later[1], 1 - link**2
         gain = 1 / (1 + innovation * precision)
@@ -83,29 +84,18 @@ def _draw_profile(
         value = step[0] * previous + step[1]
         return value, value
 
-    nothing, steps = (
-        jnp.zeros_like(normals[0]),
-        (jnp.pad(correlation, (1, 0)), normals, precision, information),
-    )
+    nothing, steps = (jnp.zeros_like(normals[0]), (jnp.pad(correlation, (1, 0)), normals, precision, information))
     return jax.lax.scan(draw, nothing, jax.lax.scan(gather, (nothing, nothing), steps, reverse=True)[1])[1]
 
 
 def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"]) -> Factors:
-    """The variances, the timescales, and the split of each factor's size between profile and scores."""
-    profiles, scores, _, column_variance, log_timescale = factors
+    """The timescales, the split of each factor's size between profile and scores, and the variances."""
+    profiles, scores, factor_variance, row_variance, column_variance, log_timescale = factors
     rank, num_times, num_rows = profiles.shape
-    shapes = (
-        (rank, scores.shape[1] + FACTOR_DEGREES),
-        (rank + COLUMN_DEGREES, scores.shape[1]),
-        (2, 2, 2, rank),
-    )
-    for_factors, for_columns, for_walks = uniform_arrays(key, *shapes)
-    squares = FACTOR_SQUARES + (scores**2 / column_variance).sum(1)
-    factor_variance = squares / (to_normal(for_factors) ** 2).sum(1)
-    squares = COLUMN_DEGREES + (scores**2 / factor_variance[:, None]).sum(0)
-    column_variance = squares / (to_normal(for_columns) ** 2).sum(0)
-
-    energy, lagged = (profiles**2).sum(2), (profiles[:, 1:] * profiles[:, :-1]).sum(2)
+    walk_key, gamma_key = jax.random.split(key)
+    for_walks = open_uniform(walk_key, 2, 2, 2, rank)
+    relative = profiles**2 / row_variance
+    energy, lagged = relative.sum(2), (profiles[:, 1:] * profiles[:, :-1] / row_variance).sum(2)
 
     def innovation_squares(correlation: Array) -> Array:
         by_gap = energy[:, 1:] - 2 * correlation * lagged + correlation**2 * energy[:, :-1]
@@ -127,7 +117,16 @@ def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap
 
     stretch = jnp.exp(random_walk(for_walks[1], stretch_density, jnp.zeros(rank), width))
     profiles, scores = profiles * stretch[:, None, None], scores / stretch[:, None]
-    return Factors(profiles, scores, factor_variance / stretch**2, column_variance, log_timescale)
+
+    degrees = [scores.shape[1] + FACTOR_DEGREES, rank * num_times + SPREAD_DEGREES, rank + SPREAD_DEGREES]
+    chi_squares = 2 * gamma(gamma_key, jnp.asarray(np.repeat(degrees, [rank, num_rows, scores.shape[1]]) / 2))
+    for_factors, for_rows, for_columns = jnp.split(chi_squares, [rank, rank + num_rows])
+    factor_variance = (FACTOR_SQUARES + (scores**2 / column_variance).sum(1)) / for_factors
+    column_variance = (SPREAD_DEGREES + (scores**2 / factor_variance[:, None]).sum(0)) / for_columns
+    link = jnp.pad(correlations(log_timescale, gaps), ((0, 0), (1, 0)))[..., None]
+    innovations = (profiles - link * jnp.roll(profiles, 1, 1)) ** 2 / (1 - link**2)
+    row_variance = (SPREAD_DEGREES + innovations.sum((0, 1))) / for_rows
+    return Factors(profiles, scores, factor_variance, row_variance, column_variance, log_timescale)
 
 
 def update_factors(
@@ -155,12 +154,10 @@ def update_factors(
     by_row = _normal_equations(weight, weighted, factors.scores * active)
 
     def draw_profile(r: Int[Array, ""], profiles: Array) -> Array:
-        precision, information = (
-            each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r)
-        )
-        return profiles.at[r].set(
-            _draw_profile(for_profiles[r], correlation[r], precision, information).ravel()
-        )
+        precision, information = (each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r))
+        scale = jnp.sqrt(factors.row_variance)
+        standard = _draw_profile(for_profiles[r], correlation[r], precision * scale**2, information * scale)
+        return profiles.at[r].set((scale * standard).ravel())
 
     profiles = jax.lax.fori_loop(0, rank, draw_profile, factors.profiles.reshape(rank, -1))
     by_column = _normal_equations(weight.T, weighted.T, profiles * active)

@@ -1,25 +1,22 @@
 """Scores for `LinearGaussian` from running sums over time, so that no proposal passes over the data."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.features.linear_gaussian import (
-    LinearGaussian,
-    PanelNoise,
-    objects_last,
-    running_sum,
-    solve_loadings,
-)
+from bdfpjax.features.linear_gaussian import LinearGaussian, PanelNoise, objects_last, running_sum, solve_loadings
 from bdfpjax.numerics.draws import open_uniform, to_normal
 from bdfpjax.numerics.fusion import materialise
 
 # Loadings drawn in one block at the start of a sweep. A fixed size keeps the cost free of the capacity.
 JOINT_DRAW_SIZE = 16
+# Past this sum of squared signal-to-noise ratios, float32 would round the plain evidence by 0.01 nats.
+MAX_PLAIN_STRENGTH = 2e5
 
 
 class GaussianMemory(NamedTuple):
@@ -34,18 +31,17 @@ class GaussianScores:
 
     noise: PanelNoise
     loading_scale: Float[Array, " variable"]
-    span_window = 3
     single_flips = None
 
     @property
     def num_uniforms(self) -> int:
         return len(self.loading_scale)
 
-    def focus(
-        self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]
-    ) -> "_GaussianFocus":
-        held = _Effect.of(self.noise, features.take(slots), memory.loadings[slots])
-        return _GaussianFocus(self, memory, held, slots)
+    def focus(self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]) -> "_GaussianFocus":
+        held = features.take(slots)
+        effect = _Effect.of(self.noise, held, memory.loadings[slots])
+        is_strong = (effect.height**2 * (effect.high - effect.low)).sum() > MAX_PLAIN_STRENGTH
+        return _GaussianFocus(self, memory, slots, held, effect, is_strong)
 
 
 def begin_sweep(
@@ -83,18 +79,17 @@ class _Effect(NamedTuple):
     def of(cls, noise: PanelNoise, rows: Features, loadings: Float[Array, "row variable"]) -> "_Effect":
         low, high = noise.running_weight[rows.start], noise.running_weight[rows.stop]
         loadings, members = materialise((loadings, rows.members.astype(loadings.dtype)))
-        return materialise(
-            cls(low, high, noise.level_variance * (high - low), loadings[..., None] * members[:, None])
-        )
+        return materialise(cls(low, high, noise.level_variance * (high - low), loadings[..., None] * members[:, None]))
 
     def at(
         self, running_weight: Float[Array, "*boundary variable object"]
     ) -> Float[Array, "*boundary variable object"]:
         """The running weight never falls, so clipping it picks out a span."""
-        return sum(
+        each = (
             (jnp.clip(running_weight, low, high) - low - running_weight * absorbed) * height
             for low, high, absorbed, height in zip(*self, strict=True)
         )
+        return reduce(jnp.add, each)
 
 
 @dataclass(frozen=True)
@@ -103,8 +98,10 @@ class _GaussianFocus:
 
     scores: GaussianScores
     memory: GaussianMemory
-    held: _Effect
     slots: Int[Array, " row"]
+    held_rows: Features
+    held: _Effect
+    is_strong: Bool[Array, ""]
 
     def _span_sums(self, start: Int[Array, "*span"], stop: Int[Array, "*span"]) -> tuple[Array, Array]:
         """Over a span: the weight, and the weighted residual with the held features put back."""
@@ -113,9 +110,7 @@ class _GaussianFocus:
         residual -= self.memory.running_residual[start] + self.held.at(before)
         return after - before, residual
 
-    def _information(
-        self, weight: Float[Array, "... variable object"]
-    ) -> Float[Array, "... variable object"]:
+    def _information(self, weight: Float[Array, "... variable object"]) -> Float[Array, "... variable object"]:
         return weight * jnp.maximum(1 - self.scores.noise.level_variance * weight, 0)
 
     def _shared_information(
@@ -125,9 +120,7 @@ class _GaussianFocus:
         overlap = jnp.maximum(noise.running_weight[stop.min()] - noise.running_weight[start.max()], 0)
         return overlap - noise.level_variance * weight[0] * weight[1]
 
-    def member_scores(
-        self, start: Int[Array, " row"], stop: Int[Array, " row"]
-    ) -> Float[Array, "choice object"]:
+    def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
         weight, residual = self._span_sums(start, stop)
         loadings = self.memory.loadings[self.slots, :, None]
         alone = (loadings * (residual - loadings * self._information(weight) / 2)).sum(1)
@@ -158,16 +151,35 @@ class _GaussianFocus:
         precision = jnp.stack([precision[0], jnp.maximum(precision[1] - slope * coupling, 1)])
         return precision, jnp.stack([projection[0], projection[1] - slope * projection[0]]), slope
 
-    def log_evidence(self, rows: Features) -> Float[Array, ""]:
+    def _loadings(self, rows: Features, normals: ArrayLike) -> tuple[Float[Array, "row variable"], Array]:
+        """A posterior draw in units of the prior scale, or the mode if `normals` are zero; and the precisions."""
+        precision, projection, slope = self._posterior(rows)
+        drawn = (projection + jnp.sqrt(precision) * normals) / precision
+        return drawn.at[0].add(-slope * drawn[-1]), precision
+
+    def _plain_evidence(self, rows: Features) -> Float[Array, ""]:
         precision, projection, _ = self._posterior(rows)
         return (projection**2 / precision - jnp.log(precision)).sum() / 2
 
+    def _centred_evidence(self, rows: Features) -> Float[Array, ""]:
+        """The same less the held features' fit, from the change in the fitted panel between the spans' ends."""
+        noise, (mode, precision) = self.scores.noise, self._loadings(rows, 0.0)
+        new = _Effect.of(noise, rows, mode * self.scores.loading_scale)
+        start, stop = jnp.append(rows.start, self.held_rows.start), jnp.append(rows.stop, self.held_rows.stop)
+        edges = jnp.sort(jnp.append(start, stop))
+        inside = (start[:, None] <= edges[:-1]) & (edges[1:] <= stop[:, None])
+        change = (inside[..., None, None] * jnp.concatenate([new.height, -self.held.height])[:, None]).sum(0)
+        weighted = jnp.diff(noise.running_weight[edges], axis=0) * change
+        gain = (change * (jnp.diff(self.memory.running_residual[edges], axis=0) - weighted / 2)).sum(0)
+        gain += noise.level_variance * weighted.sum(0) ** 2 / 2
+        return gain.sum() - (mode**2 + jnp.log(precision)).sum() / 2
+
+    def log_evidence(self, rows: Features) -> Float[Array, ""]:
+        # The choice depends only on what is held, so all of one move's candidates share a constant.
+        return jax.lax.cond(self.is_strong, self._centred_evidence, self._plain_evidence, rows)
+
     def settle(self, rows: Features, uniforms: Float[Array, "row variable"]) -> GaussianMemory:
-        precision, projection, slope = self._posterior(rows)
-        drawn = (projection + jnp.sqrt(precision) * to_normal(uniforms)) / precision
-        drawn = drawn.at[0].add(-slope * drawn[-1]) * self.scores.loading_scale
+        drawn = self._loadings(rows, to_normal(uniforms))[0] * self.scores.loading_scale
         noise = self.scores.noise
         change = self.held.at(noise.running_weight) - _Effect.of(noise, rows, drawn).at(noise.running_weight)
-        return GaussianMemory(
-            self.memory.loadings.at[self.slots].set(drawn), self.memory.running_residual + change
-        )
+        return GaussianMemory(self.memory.loadings.at[self.slots].set(drawn), self.memory.running_residual + change)

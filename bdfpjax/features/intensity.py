@@ -52,9 +52,7 @@ class Intensity(NamedTuple):
         so_far = jnp.cumsum(shrink)
         log_by_size = betaln(count, num_objects - count + 1) - (so_far[-1] - so_far + shrink)
         log_by_size = jnp.concatenate([jnp.zeros(1), log_by_size])
-        return cls(
-            alpha, death_rate, weight_shape, elapsed, log_turnover, log_by_size, -np.log(count) - so_far
-        )
+        return cls(alpha, death_rate, weight_shape, elapsed, log_turnover, log_by_size, -so_far - np.log(count))
 
     @property
     def expected_count(self) -> Float[Array, ""]:

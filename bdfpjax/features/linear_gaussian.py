@@ -1,5 +1,6 @@
 """The linear-Gaussian likelihood, with its loadings integrated out."""
 
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -27,9 +28,7 @@ def running_sum(array: Float[Array, "time ..."]) -> Float[Array, "boundary ..."]
 
 def time_sum(array: Float[Array, "time variable object"]) -> Float[Array, "variable object"]:
     """The sum over time, as a product: on CPU that is several times faster than a reduction over a leading axis."""
-    return jnp.tensordot(
-        jax.lax.optimization_barrier(jnp.ones(len(array), array.dtype)), array, 1, precision="highest"
-    )
+    return jnp.tensordot(jax.lax.optimization_barrier(jnp.ones(len(array), array.dtype)), array, 1, precision="highest")
 
 
 class PanelNoise(NamedTuple):
@@ -134,7 +133,7 @@ class LinearGaussian(Distribution):
         "loc": constraints.real,
         "level_scale": constraints.nonnegative,
     }
-    pytree_data_fields = ("features",)
+    pytree_data_fields = (*arg_constraints, "features")
     support = _RealOrMissing()
 
     def __init__(
@@ -154,9 +153,7 @@ class LinearGaussian(Distribution):
         self.noise_scale, self.loading_scale, self.level_scale = noise_scale, loading_scale, level_scale
         shape = (features.num_times, features.num_objects, num_variables or 1)
         given = [(noise_scale, 3), (loading_scale, 1), (mean, 3), (level_scale, 2)]
-        for name, (value, rank) in zip(
-            ["noise_scale", "loading_scale", "mean", "level_scale"], given, strict=True
-        ):
+        for name, (value, rank) in zip(["noise_scale", "loading_scale", "mean", "level_scale"], given, strict=True):
             own = (1,) * (3 - jnp.ndim(value)) + jnp.shape(value)
             shape = (*shape[:2], own[-1] if shape[2] == 1 else shape[2])
             if jnp.ndim(value) > rank or any(a not in (1, b) for a, b in zip(own, shape, strict=True)):
@@ -218,25 +215,20 @@ class LinearGaussian(Distribution):
         loading_terms = squares / scale**2 + self.features.num_features * (2 * jnp.log(scale) + LOG_2PI)
         return -0.5 * jnp.concatenate([data_terms.ravel(), loading_terms])
 
-    def _solve(
-        self, value: Float[ArrayLike, "time object variable"], key: PRNGKeyArray | None
-    ) -> tuple[Array, Array]:
+    def _solve(self, value: Float[ArrayLike, "time object variable"], key: PRNGKeyArray | None) -> tuple[Array, Array]:
         centred, observed = self.centre(value)
         shape = centred.shape[1], self.features.capacity
         normals = jnp.zeros(shape) if key is None else jax.random.normal(key, shape)
-        return solve_loadings(
-            self.features, self.noise(observed), centred, self.loading_scales(shape[0]), normals
-        )
+        return solve_loadings(self.features, self.noise(observed), centred, self.loading_scales(shape[0]), normals)
 
+    @partial(jax.jit, inline=True)
     def log_prob(self, value: Float[ArrayLike, "*batch time object variable"]) -> Float[Array, "*batch"]:
         """The exact log density of the observed entries."""
         if jnp.ndim(value) > 3:
             return jax.vmap(self.log_prob)(value)
         # The joint density at the loadings' mode, over their posterior density there.
         mode, log_shrinkage = self._solve(value, None)
-        log_volume = (
-            self.features.num_features * (jnp.log(self.loading_scales(mode.shape[1])) + LOG_2PI / 2).sum()
-        )
+        log_volume = self.features.num_features * (jnp.log(self.loading_scales(mode.shape[1])) + LOG_2PI / 2).sum()
         return self.joint_terms(value, mode).sum() + log_volume - log_shrinkage
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Float[Array, "..."]:

@@ -44,7 +44,6 @@ class ModelScores:
     """Subtracted before summing, so that float32 rounding follows the change and not the total."""
     owners: Int[Array, " term"]
     num_objects: int
-    span_window = 2
     num_uniforms = 0
 
     @property
@@ -66,9 +65,7 @@ class _ModelFocus:
     def _terms(self, rows: Features) -> Float[Array, " term"]:
         return self.scores.terms(self.features.put(self.slots, rows).packed)
 
-    def member_scores(
-        self, start: Int[Array, " row"], stop: Int[Array, " row"]
-    ) -> Float[Array, "choice object"]:
+    def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
         # Every object makes the same choice at once, and each term's change goes to its owner.
         num_objects = self.features.num_objects
         words = membership_choices(len(start))[..., None] * pack_members(jnp.ones(num_objects, bool))

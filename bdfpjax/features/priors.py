@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
-from numpyro.distributions.util import lazy_property, promote_shapes
+from numpyro.distributions.util import promote_shapes
 
 from bdfpjax.features.allocation import WORD_BITS, Features, num_words, pack_members, pack_rows
 from bdfpjax.features.intensity import Intensity
@@ -34,9 +35,7 @@ class _PackedFeatures(constraints.Constraint):
         features = Features(jnp.asarray(value).astype(jnp.int32), self.num_times, self.num_objects)
         everyone = pack_members(jnp.ones(self.num_objects, bool))
         tidy = pack_rows(
-            jnp.maximum(features.start, 0),
-            jnp.minimum(features.stop, self.num_times),
-            features.words & everyone,
+            jnp.maximum(features.start, 0), jnp.minimum(features.stop, self.num_times), features.words & everyone
         )
         return (tidy == value).all((-1, -2))
 
@@ -50,7 +49,7 @@ class _PackedFeatures(constraints.Constraint):
 class FeaturePrior(Distribution):
     """What the three priors share. A value is one packed integer array: read it with `unpack`."""
 
-    pytree_data_fields = ("gaps",)
+    pytree_data_fields: tuple[str, ...] = ("gaps",)
     pytree_aux_fields = ("num_objects", "capacity")
 
     def __init__(
@@ -91,7 +90,7 @@ class FeaturePrior(Distribution):
         """The Poisson intensity of an unbatched prior."""
         return self._intensity(*self._parameters())
 
-    @lazy_property
+    @property
     def expected_num_features(self) -> Float[Array, "*batch"]:
         """The mean of the Poisson number of features; `capacity` must be well above it to draw from the prior."""
         return jnp.vectorize(lambda *values: self._intensity(*values).expected_count)(*self._parameters())
@@ -99,14 +98,10 @@ class FeaturePrior(Distribution):
     def unpack(self, value: Int[ArrayLike, "*batch slot column"]) -> Features:
         """The features in a value of this distribution, or in an array of draws."""
         if jnp.shape(value)[-2:] != self.event_shape:
-            raise ValueError(
-                f"Expected a value that ends in shape {self.event_shape}, not {jnp.shape(value)}."
-            )
+            raise ValueError(f"Expected a value that ends in shape {self.event_shape}, not {jnp.shape(value)}.")
         # The kernel recognises an allocation by identity, so a site's value must pass through as it is.
-        is_packed = isinstance(value, jax.Array) and value.dtype == jnp.int32
-        return Features(
-            value if is_packed else jnp.asarray(value, jnp.int32), self.num_times, self.num_objects
-        )
+        packed = value if isinstance(value, jax.Array) and value.dtype == jnp.int32 else jnp.asarray(value, jnp.int32)
+        return Features(packed, self.num_times, self.num_objects)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "... slot column"]:
         """Exact draws. If one has more features than slots, the excess is lost and a `CapacityWarning` says so."""
@@ -125,6 +120,7 @@ class FeaturePrior(Distribution):
             stacklevel=2,
         )
 
+    @partial(jax.jit, inline=True)
     def log_prob(self, value: Int[ArrayLike, "*batch slot column"]) -> Float[Array, "*batch"]:
         """The log probability of the features and of the slots that they happen to occupy."""
 
@@ -170,9 +166,7 @@ def _gaps(times: Float[ArrayLike, " time"]) -> Float[Array, " gap"]:
     gaps = np.diff(values)
     if (gaps <= 0).any():
         index = np.argmax(gaps <= 0) + 1
-        raise ValueError(
-            f"times must increase, but times[{index}] = {values[index]:g} follows {values[index - 1]:g}."
-        )
+        raise ValueError(f"times must increase, but times[{index}] = {values[index]:g} follows {values[index - 1]:g}.")
     return jnp.asarray(gaps, float)
 
 
@@ -233,7 +227,7 @@ class BEP(FeaturePrior):
         "birth_rate": constraints.positive,
         "truncation": constraints.positive,
     }
-    pytree_data_fields = ("lead",)
+    pytree_data_fields = (*arg_constraints, "lead")
 
     def __init__(
         self,
@@ -256,9 +250,7 @@ class BEP(FeaturePrior):
     def _intensity(self, *parameters: Float[Array, ""]) -> Intensity:
         alpha, birth_rate, truncation = parameters
         weight_shape = birth_rate / truncation
-        return Intensity.build(
-            alpha, birth_rate / alpha, weight_shape, self.gaps, self.lead, self.num_objects
-        )
+        return Intensity.build(alpha, birth_rate / alpha, weight_shape, self.gaps, self.lead, self.num_objects)
 
 
 class IBP(FeaturePrior):

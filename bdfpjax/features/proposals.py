@@ -42,9 +42,7 @@ def _pick(uniforms: Float[Array, " slot"], eligible: Bool[Array, " slot"]) -> In
     return jnp.argmax(jnp.where(eligible, uniforms, 0)).astype(jnp.int32)
 
 
-def _one_slot(
-    features: Features, slot: Int[Array, ""], row: Int[Array, " column"], log_correction: Array
-) -> Proposal:
+def _one_slot(features: Features, slot: Int[Array, ""], row: Int[Array, " column"], log_correction: Array) -> Proposal:
     slots = jnp.stack([slot, features.capacity], dtype=jnp.int32)
     return Proposal(slots, jnp.stack([row, jnp.zeros_like(row)]), log_correction)
 
@@ -53,15 +51,11 @@ def _birth_or_death(
     features: Features, slot: Int[Array, ""], born: Int[Array, " column"], is_birth: Array, log_birth: Array
 ) -> Proposal:
     """`log_birth` is the correction in the birth's direction."""
-    log_correction = jnp.where(
-        features.filled[slot] != is_birth, jnp.where(is_birth, log_birth, -log_birth), -jnp.inf
-    )
+    log_correction = jnp.where(features.filled[slot] != is_birth, jnp.where(is_birth, log_birth, -log_birth), -jnp.inf)
     return _one_slot(features, slot, jnp.where(is_birth, born, 0), log_correction)
 
 
-def founder_birth_or_death(
-    dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn
-) -> Proposal:
+def founder_birth_or_death(dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn) -> Proposal:
     """Add a feature with one member, chosen by how much it would gain; or remove such a feature."""
     is_birth, lone = dice.scalars[0] < 0.5, features.sizes == 1
     slot = _pick(dice.slots[0], jnp.where(is_birth, ~features.filled, lone))
@@ -96,9 +90,7 @@ def _log_partner_chances(features: Features, slot: Int[Array, ""]) -> Float[Arra
     own = features.take(slot[None])
     shared = count_bits(features.words & own.words) / jnp.maximum(jnp.minimum(features.sizes, own.sizes), 1)
     touching = (features.start <= own.stop) & (own.start <= features.stop)
-    touching |= (jnp.minimum(features.start, own.start) == 0) & (
-        jnp.maximum(features.stop, own.stop) == own.num_times
-    )
+    touching |= (jnp.minimum(features.start, own.start) == 0) & (jnp.maximum(features.stop, own.stop) == own.num_times)
     weight = jnp.where(touching, 1, 0.05) * (0.1 + shared**2)
     weight *= features.filled & (jnp.arange(features.capacity) != slot)
     return jnp.log(weight) - jnp.log(jnp.maximum(weight.sum(), 1e-6))
@@ -123,9 +115,7 @@ def _split(dice: Dice, whole: Features, inside_out: Bool[Array, ""]) -> Int[Arra
     has_start = flips[0] ^ jnp.array([False, True])
     has_stop = has_start ^ ((style == 1) | flips[1])
     starts = jnp.where(inside_out, jnp.where(has_start, 0, stop), jnp.where(has_start, start, inner_start))
-    stops = jnp.where(
-        inside_out, jnp.where(has_start, start, whole.num_times), jnp.where(has_stop, stop, inner_stop)
-    )
+    stops = jnp.where(inside_out, jnp.where(has_start, start, whole.num_times), jnp.where(has_stop, stop, inner_stop))
     return pack_rows(starts, stops, pack_members(members))
 
 
@@ -140,9 +130,7 @@ def _log_split_prob(parts: Features, inside_out: Bool[Array, ""]) -> Float[Array
     same_start, same_stop = parts.start[0] == parts.start[1], parts.stop[0] == parts.stop[1]
     chance = (same_start & same_stop) + (gap == 0) / (2.0 * jnp.maximum(length - 1, 1))
     chance += (1.0 + same_start) * (1.0 + same_stop) / (2.0 * length) ** 2
-    return log_members + jnp.log(
-        jnp.where(inside_out, ((length == parts.num_times) & (gap > 0)) / 2, chance / 3)
-    )
+    return log_members + jnp.log(jnp.where(inside_out, ((length == parts.num_times) & (gap > 0)) / 2, chance / 3))
 
 
 def split_or_merge(dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn) -> Proposal:
@@ -158,9 +146,7 @@ def split_or_merge(dice: Dice, features: Features, intensity: Intensity, focus_o
     present = features.take(slots)
     parts = present.with_packed(jnp.where(is_split, _split(dice, present, inside_out), present.packed))
     start = jnp.where(inside_out, parts.stop, parts.start).min()
-    union = pack_rows(
-        start, jnp.where(inside_out, parts.start, parts.stop).max(), parts.words[0] | parts.words[1]
-    )
+    union = pack_rows(start, jnp.where(inside_out, parts.start, parts.stop).max(), parts.words[0] | parts.words[1])
     rows = jnp.where(is_split, parts.packed, jnp.stack([union, jnp.zeros_like(union)]))
 
     apart = features.put(slots, parts)
@@ -178,9 +164,7 @@ def turn_inside_out(dice: Dice, features: Features, intensity: Intensity, focus_
     slot = _pick(dice.slots[0], at_one_end)
     own = features.take(slot[None])
     start, stop = jnp.where(own.start == 0, own.stop, 0), jnp.where(own.start == 0, own.num_times, own.start)
-    return _one_slot(
-        features, slot, pack_rows(start, stop, own.words)[0], jnp.where(at_one_end.any(), 0.0, -jnp.inf)
-    )
+    return _one_slot(features, slot, pack_rows(start, stop, own.words)[0], jnp.where(at_one_end.any(), 0.0, -jnp.inf))
 
 
 def recombine(dice: Dice, features: Features, intensity: Intensity, focus_on: FocusOn) -> Proposal:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features, pack_members, pack_rows
@@ -9,6 +10,8 @@ from bdfpjax.features.intensity import Intensity
 from bdfpjax.features.scores import Focus, Scores, add_evidence, membership_choices
 from bdfpjax.numerics.draws import accepts, open_uniform, to_category, to_choice, to_index, to_log_beta
 from bdfpjax.numerics.fusion import materialise
+
+STAY_OR_STEP = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.int32)
 
 
 def _with_words(row: Features, words: Int[Array, " word"]) -> Features:
@@ -33,9 +36,7 @@ def update_members(
     Keeping the old sets when a new one is empty is the Metropolis-Hastings step for the non-empty sets.
     """
     sizes, choices = rows.sizes, membership_choices(rows.capacity)
-    log_weight = jax.vmap(to_log_beta)(
-        uniforms[1:, 1:], sizes + intensity.weight_shape, rows.num_objects - sizes + 1
-    )
+    log_weight = jax.vmap(to_log_beta)(uniforms[1:, 1:], sizes + intensity.weight_shape, rows.num_objects - sizes + 1)
     prior_log_odds = jnp.where(choices, log_weight - jnp.log(-jnp.expm1(log_weight)), 0).sum(1)
     gains = materialise(focus.member_scores(rows.start, rows.stop))
     chosen = to_category(uniforms[0, 1:], gains + prior_log_odds[:, None])
@@ -46,9 +47,7 @@ def update_members(
         current = (rows.members << bits).sum(0)
         promised = jnp.diff(jnp.take_along_axis(gains, jnp.stack([current, chosen]), axis=0), axis=0).sum()
         changed = keep & (current != chosen).any()
-        keep = accepts(
-            uniforms[0, 0], add_evidence(jnp.where(changed, -promised, -jnp.inf), focus, proposed, rows)
-        )
+        keep = accepts(uniforms[0, 0], add_evidence(jnp.where(changed, -promised, -jnp.inf), focus, proposed, rows))
     return _select(keep, proposed, rows)
 
 
@@ -71,36 +70,19 @@ def flip_members(
     return jax.lax.fori_loop(-1, num_flips, flip, (row, jnp.array(-jnp.inf, float)))[0]
 
 
-def num_span_uniforms(scores: Scores) -> int:
-    """How many uniforms `update_span` takes."""
-    return 3 + scores.span_window**2
-
-
 def update_span(
-    uniforms: Float[Array, " uniform"],
-    row: Features,
-    intensity: Intensity,
-    scores: Scores,
-    focus: Focus,
-    max_cells: Float[ArrayLike, ""],
+    uniforms: Float[Array, " 7"], row: Features, intensity: Intensity, focus: Focus, max_cells: Float[ArrayLike, ""]
 ) -> Features:
-    """Gibbs over a grid of starts and stops that holds the current pair at a uniformly random position.
+    """Gibbs over four spans: each end either stays or takes one step in a random direction.
 
-    The grid's stride is usually 1, and now and then as long as a quarter of the series.
+    The step is usually 1, and now and then as long as a quarter of the series.
     """
-    window = scores.span_window
     stride = jnp.floor(max(row.num_times / 4, 1) ** jnp.maximum(2 * uniforms[0] - 1, 0)).astype(jnp.int32)
-    steps = stride * (jnp.arange(window, dtype=jnp.int32) - to_index(uniforms[1:3], window)[:, None])
-    start, stop = jnp.repeat(row.start[0] + steps[0], window), jnp.tile(row.stop[0] + steps[1], window)
-    valid = (
-        (start >= 0)
-        & (start < stop)
-        & (stop <= row.num_times)
-        & (row.sizes[0] * (stop - start).astype(float) <= max_cells)
-    )
-    start, stop = jnp.where(valid, start, row.start[0]), jnp.where(valid, stop, row.stop[0])
-    candidates = pack_rows(start, stop, row.words[0])[:, None]
-    log_density = jax.lax.map(focus.log_evidence, row.with_packed(candidates)) + intensity.log_span(
-        start, stop
-    )
+    steps = STAY_OR_STEP * jnp.where(uniforms[1:3] < 0.5, stride, -stride)
+    start, stop = row.start + steps[:, 0], row.stop + steps[:, 1]
+    valid = (start >= 0) & (start < stop) & (stop <= row.num_times)
+    valid &= row.sizes * (stop - start).astype(float) <= max_cells
+    start, stop = jnp.where(valid, start, row.start), jnp.where(valid, stop, row.stop)
+    candidates = pack_rows(start, stop, row.words)[:, None]
+    log_density = jax.lax.map(focus.log_evidence, row.with_packed(candidates)) + intensity.log_span(start, stop)
     return row.with_packed(candidates[to_choice(uniforms[3:], jnp.where(valid, log_density, -jnp.inf))])

@@ -25,9 +25,7 @@ class Focus(Protocol):
     their values (loadings, or sites under the slots' plate): the reverse move sees the same scores.
     """
 
-    def member_scores(
-        self, start: Int[Array, " row"], stop: Int[Array, " row"]
-    ) -> Float[Array, "choice object"]:
+    def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
         """Each object's gain in log likelihood from each of `membership_choices`, at the slots' values."""
 
     def founder_scores(self, start: Int[Array, ""], stop: Int[Array, ""]) -> Float[Array, " object"]:
@@ -42,10 +40,6 @@ class Focus(Protocol):
 
 class Scores(Protocol):
     """A likelihood, given everything but the allocation."""
-
-    @property
-    def span_window(self) -> int:
-        """How many positions of each end a span move can afford to compare."""
 
     @property
     def num_uniforms(self) -> int:

@@ -21,7 +21,7 @@ CULL_SHARE, SEARCH_SHARE = 0.5, 0.6
 SETTLING_SWEEPS = 20
 # Each cycle ends with a cull, then a pause in births while the survivors take up the slack.
 CYCLE_SWEEPS, PAUSE_SWEEPS = 12, 3
-NEWBORN_VISITS = 10
+NEWBORN_VISITS = 12
 SMALL_FEATURE_VISITS = 24
 TINY_SIZE = 3
 TANGLE_Z_SCORE = 3.5
@@ -47,9 +47,7 @@ class Plan(NamedTuple):
         small = features.filled & (features.num_cells <= max_cells)
         for_small = small * (SMALL_FEATURE_VISITS // jnp.maximum(small.sum(), 2))
         for_newborn = (features.filled & ~self.features.filled) * NEWBORN_VISITS
-        return jnp.where(self.searching, for_newborn, for_small), jnp.where(
-            self.searching, jnp.inf, max_cells
-        )
+        return jnp.where(self.searching, for_newborn, for_small), jnp.where(self.searching, jnp.inf, max_cells)
 
 
 def _cull(key: PRNGKeyArray, features: Features) -> Features:
@@ -78,13 +76,13 @@ def plan_sweep(
     features: Features,
     num_rounds: Int[Array, ""],
     iteration: Int[Array, ""],
-    num_warmup: int,
+    num_warmup: Int[Array, ""],
 ) -> Plan:
     """`num_rounds` is the previous sweep's."""
-    settling = min(SETTLING_SWEEPS, num_warmup // 5)
-    searching = iteration < int(SEARCH_SHARE * num_warmup)
+    settling = jnp.minimum(SETTLING_SWEEPS, num_warmup // 5)
+    searching = iteration < SEARCH_SHARE * num_warmup
     until_births = CYCLE_SWEEPS - (iteration - settling) % CYCLE_SWEEPS
-    culling = (iteration < int(CULL_SHARE * num_warmup)) & (until_births == PAUSE_SWEEPS)
+    culling = (iteration < CULL_SHARE * num_warmup) & (until_births == PAUSE_SWEEPS)
     features = jax.lax.cond(culling, _cull, lambda _, same: same, key, features)
     count = features.num_features
     num_rounds = jnp.where(iteration < num_warmup, MIN_ROUNDS + count // FEATURES_PER_ROUND, num_rounds)

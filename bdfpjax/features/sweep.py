@@ -51,7 +51,7 @@ def refine_each(
 
     def visit(step: Int[Array, ""], chain: Chain) -> Chain:
         features, memory = chain
-        shapes = (2, features.num_objects + 1), (refine.num_span_uniforms(scores),), (1, scores.num_uniforms)
+        shapes = (2, features.num_objects + 1), (7,), (1, scores.num_uniforms)
         for_members, for_span, for_values = uniform_arrays(jax.random.fold_in(key, 2 * step), *shapes)
         position = (finished_after <= step).sum(keepdims=True, dtype=jnp.int32)
         slots, limit = position % capacity, jnp.where(position[0] < capacity, max_cells, jnp.inf)
@@ -61,7 +61,7 @@ def refine_each(
             # These are too dear for extra visits.
             num_flips = jnp.where(position[0] < capacity, 0, scores.single_flips)
             row = refine.flip_members(jax.random.fold_in(key, 2 * step + 1), row, intensity, num_flips, focus)
-        row = refine.update_span(for_span, row, intensity, scores, focus, limit)
+        row = refine.update_span(for_span, row, intensity, focus, limit)
         return Chain(features.put(slots, row), focus.settle(row, for_values))
 
     return jax.lax.fori_loop(0, finished_after[-1], visit, chain)
@@ -120,9 +120,7 @@ def restructure(
         log_prior = intensity.log_product(pair)
         log_ratio = log_prior[0] - log_prior[1] + log_correction
         allowed = features.num_features + pair.num_features[0] - pair.num_features[1] <= max_features
-        log_ratio = add_evidence(
-            jnp.where(allowed, log_ratio, -jnp.inf), focus, proposed, features.take(slots)
-        )
+        log_ratio = add_evidence(jnp.where(allowed, log_ratio, -jnp.inf), focus, proposed, features.take(slots))
         chain = jax.lax.cond(
             accepts(dice[0][-1], log_ratio),
             lambda: Chain(features.put(slots, proposed), focus.settle(proposed, for_values)),

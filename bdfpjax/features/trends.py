@@ -40,7 +40,5 @@ def update_trends(
     rest = target - objects_last(trends.drift.term(num_active))
     shared = update_factors(shared_key, trends.shared, rest, weight, gaps, num_active)
     term = shared.term(num_active)
-    drift = update_factors(
-        drift_key, trends.drift, objects_last(target - term), objects_last(weight), gaps, num_active
-    )
+    drift = update_factors(drift_key, trends.drift, objects_last(target - term), objects_last(weight), gaps, num_active)
     return Trends(shared, drift), term + objects_last(drift.term(num_active))

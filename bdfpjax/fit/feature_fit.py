@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -16,6 +16,9 @@ from bdfpjax.fit.panel_chain import ChainDraws
 from bdfpjax.fit.panel_input import PanelInput, as_numbers
 from bdfpjax.fit.panel_prediction import Values, feature_set, predictive_normal
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 INTERVAL_DRAWS = 200
 # Intervals are found for this many (draw, entry) pairs at a time.
 INTERVAL_BATCH = 2e6
@@ -24,18 +27,14 @@ INTERVAL_BATCH = 2e6
 class FeatureFit:
     """The posterior of a panel's features. Results are in the data's units and in its order of times."""
 
-    def __init__(
-        self, panel: PanelInput, chains: list[ChainDraws], prior: str, stationary: bool, seed: int
-    ) -> None:
-        self.prior, self._panel, self._stationary, self._seed = prior, panel, stationary, seed
+    def __init__(self, panel: PanelInput, chains: list[ChainDraws], prior: str, seed: int) -> None:
+        self.prior, self._panel, self._seed = prior, panel, seed
         self._draws = {name: np.stack([chain.values[name] for chain in chains]) for name in chains[0].values}
         self._snapshots = [snapshot for chain in chains for snapshot in chain.snapshots]
         fitted = np.mean([chain.fitted for chain in chains], axis=0)
         self._fitted = panel.centre + panel.unit * fitted.swapaxes(1, 2)
         if not np.isfinite(fitted).all():
-            raise FloatingPointError(
-                "The fit lost all precision. Check any fixed scales against the data's units."
-            )
+            raise FloatingPointError("The fit lost all precision. Check any fixed scales against the data's units.")
 
     def __repr__(self) -> str:
         counts = self._draws["num_features"]
@@ -74,9 +73,7 @@ class FeatureFit:
         """
         if not 0 <= min_probability <= 1:
             raise ValueError(f"min_probability must be between 0 and 1, not {min_probability}.")
-        means, probability = align(
-            [feature_set(each, self._panel) for each in self._snapshots], min_probability
-        )
+        means, probability = align([feature_set(each, self._panel) for each in self._snapshots], min_probability)
         dataset = xr.Dataset(
             {
                 "probability": ("feature", probability),
@@ -89,10 +86,14 @@ class FeatureFit:
             {dim: np.arange(size) for dim, size in dataset.sizes.items()} | {"time": self.times}
         )
 
+    def plot(self) -> "Figure":
+        """A figure of `features()`: when each is alive, its members and its loadings."""
+        from bdfpjax.plots import plot_features  # matplotlib is slow to import
+
+        return plot_features(self.features())
+
     def _read_times(self, times: ArrayLike | None) -> Float[np.ndarray, " new_time"]:
-        numbers = (
-            self.times if times is None else np.atleast_1d(as_numbers("times", times, allow_missing=False))
-        )
+        numbers = self.times if times is None else np.atleast_1d(as_numbers("times", times, allow_missing=False))
         if numbers.ndim != 1 or numbers.size == 0:
             raise ValueError(f"times must be a non-empty vector, not of shape {numbers.shape}.")
         return numbers
@@ -100,7 +101,7 @@ class FeatureFit:
     def _normals(self, times: np.ndarray, sampled: bool, stride: int = 1) -> Iterator[tuple[Values, Values]]:
         rng = np.random.default_rng(self._seed) if sampled else None
         for snapshot in self._snapshots[::stride]:
-            yield predictive_normal(snapshot, self._panel, times, self._stationary, rng)
+            yield predictive_normal(snapshot, self._panel, times, rng)
 
     def _as_given(self, array: Values) -> np.ndarray:
         return array if self._panel.has_variable_axis else array[..., 0]
@@ -111,14 +112,10 @@ class FeatureFit:
         index = np.searchsorted(self._panel.times[:-1], times)
         mean, is_new = self._fitted[index], self._panel.times[index] != times
         if is_new.any():
-            mean[is_new] = sum(each for each, _ in self._normals(times[is_new], sampled=False)) / len(
-                self._snapshots
-            )
+            mean[is_new] = sum(each for each, _ in self._normals(times[is_new], sampled=False)) / len(self._snapshots)
         return self._as_given(mean)
 
-    def predict_interval(
-        self, times: ArrayLike | None = None, prob: float = 0.95
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def predict_interval(self, times: ArrayLike | None = None, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of central intervals for a fresh measurement of each entry, noise included."""
         if not 0 < prob < 1:
             raise ValueError(f"prob must be between 0 and 1, not {prob}.")
@@ -128,9 +125,7 @@ class FeatureFit:
         for first in range(0, len(times), step):
             normals = self._normals(times[first : first + step], sampled=True, stride=stride)
             means, variances = map(np.stack, zip(*normals, strict=True))
-            ends.append(
-                [_mixture_quantile(means, np.sqrt(variances), (1 + side * prob) / 2) for side in (-1, 1)]
-            )
+            ends.append([_mixture_quantile(means, np.sqrt(variances), (1 + side * prob) / 2) for side in (-1, 1)])
         lower, upper = np.concatenate(ends, axis=1)
         return self._as_given(lower), self._as_given(upper)
 
@@ -144,9 +139,7 @@ class FeatureFit:
         given = ~np.isnan(y_new)
         log_total = np.full(given.sum(), -np.inf)
         for mean, variance in self._normals(times, sampled=True):
-            deviance = (y_new[given] - mean[given]) ** 2 / variance[given] + np.log(
-                2 * np.pi * variance[given]
-            )
+            deviance = (y_new[given] - mean[given]) ** 2 / variance[given] + np.log(2 * np.pi * variance[given])
             log_total = np.logaddexp(log_total, -deviance / 2)
         return float(np.sum(log_total - np.log(len(self._snapshots))))
 
@@ -163,6 +156,4 @@ def _mixture_quantile(
         return ndtr((x - means[:, entry]) / scales[:, entry]).mean(0) - level
 
     tolerances = {"fatol": 1e-3 * min(level, 1 - level)}
-    return find_root(excess, bracket, args=(np.arange(means.shape[1]),), tolerances=tolerances).x.reshape(
-        shape
-    )
+    return find_root(excess, bracket, args=(np.arange(means.shape[1]),), tolerances=tolerances).x.reshape(shape)

@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import numpy as np
 from jaxtyping import ArrayLike
+from numpyro.distributions import Distribution
 
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.panel_chain import ChainDraws, PanelChain
@@ -14,7 +15,6 @@ from bdfpjax.fit.panel_input import Hyperparameter, PanelInput
 from bdfpjax.fit.panel_model import PanelModel
 from bdfpjax.fit.trend_pilot import choose_trend_start
 from bdfpjax.infer.threads import Tick, run_side_by_side
-from numpyro.distributions import Distribution
 
 SNAPSHOT_BYTES = 200e6
 
@@ -34,8 +34,8 @@ def fit_features(
     loading_scale: Hyperparameter = None,
     level_scale: Hyperparameter = None,
     capacity: int = 256,
-    num_warmup: int = 500,
-    num_samples: int = 1000,
+    num_warmup: int = 400,
+    num_samples: int = 600,
     num_chains: int = 4,
     seed: int = 0,
     progress_bar: bool = True,
@@ -56,7 +56,8 @@ def fit_features(
         `"paper"` fits the paper's model to the data as given: no levels or trends, one noise scale,
         standard normal loadings, and gamma priors on `alpha` and `birth_rate`.
     trends
-        Whether to model graded variation over time beside the features. By default a pilot run decides.
+        Whether to model graded variation over time beside the features. By default a pilot run decides,
+        except that `prior="ibp"` has none, since they would tie its times together.
     alpha, birth_rate, noise_scale, loading_scale, level_scale
         A number fixes one, in the data's units, and a NumPyro distribution is its prior. The three
         scales may have one entry for each variable. Unless `noise_scale` is fixed, objects differ in noise.
@@ -74,18 +75,13 @@ def fit_features(
         (prior not in ("bdfp", "bep", "ibp"), f"prior must be 'bdfp', 'bep' or 'ibp', not {prior!r}."),
         (preset not in (None, "paper"), f"preset must be None or 'paper', not {preset!r}."),
         (prior == "bep" and truncation is None, "prior='bep' needs truncation, its births per unit of time."),
-        (
-            prior != "bep" and (truncation is not None or not stationary),
-            "truncation and stationary need prior='bep'.",
-        ),
+        (prior != "bep" and (truncation is not None or not stationary), "truncation and stationary need prior='bep'."),
         (prior == "ibp" and birth_rate is not None, "prior='ibp' has no birth_rate."),
         (paper and (trends or level_scale is not None), "preset='paper' has no trends and no level_scale."),
     ]:
         if is_wrong:
             raise ValueError(message)
-    panel = PanelInput.read(y, times, centred=not paper)
-    if not stationary and panel.times[0] < 0:
-        raise ValueError("With stationary=False births begin at time 0, so times must not be negative.")
+    panel = PanelInput.read(y, times, not paper, stationary)
 
     given = {"alpha": alpha, "noise_scale": noise_scale, "loading_scale": loading_scale}
     given |= {} if prior == "ibp" else {"birth_rate": birth_rate}
@@ -93,26 +89,18 @@ def fit_features(
     given |= {} if paper else {"level_scale": level_scale}
     vary_noise = not paper and (noise_scale is None or isinstance(noise_scale, Distribution))
     model = PanelModel(prior, stationary, not paper, vary_noise, int(capacity), int(num_warmup))
-    consider_trends = not paper and (trends is None or bool(trends))
+    consider_trends = (not paper and prior != "ibp") if trends is None else bool(trends)
 
-    with jax.enable_x64(jax.config.jax_enable_x64 or panel.needs_float64):
-        data = panel.working_data(given, paper, origin=panel.times[0] if stationary else 0.0)
-        pilot_key, *keys = (
-            jax.random.key(own) for own in np.random.SeedSequence(seed).generate_state(1 + num_chains)
-        )
+    with jax.enable_x64(jax.enable_x64.value or panel.needs_float64):
+        data = panel.working_data(given, paper)
+        pilot_key, *keys = (jax.random.key(own) for own in np.random.SeedSequence(seed).generate_state(1 + num_chains))
         trend_start = (
-            choose_trend_start(pilot_key, model, data, bool(trends), progress_bar)
-            if consider_trends
-            else None
+            choose_trend_start(pilot_key, model, data, bool(trends), progress_bar) if consider_trends else None
         )
 
         def run_chain(key: jax.Array, tick: Tick) -> ChainDraws:
-            return PanelChain(key, model, data, trend_start, tick).run(
-                num_samples, SNAPSHOT_BYTES / num_chains
-            )
+            return PanelChain(key, model, data, trend_start, tick).run(num_samples, SNAPSHOT_BYTES / num_chains)
 
         num_sweeps = num_chains * (num_warmup + num_samples)
-        chains = run_side_by_side(
-            [partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar
-        )
-    return FeatureFit(panel, chains, prior, stationary, int(seed))
+        chains = run_side_by_side([partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar)
+    return FeatureFit(panel, chains, prior, int(seed))

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 
-def to_idata(groups: dict[str, xr.Dataset]) -> Any:
+def to_idata(groups: dict[str, Any]) -> Any:
     """An `xarray.DataTree` for ArviZ 1, an `InferenceData` for earlier versions."""
     import arviz  # slow to import, and not needed until now
 

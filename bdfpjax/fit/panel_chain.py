@@ -38,21 +38,23 @@ class ChainDraws(NamedTuple):
     snapshots: list[Snapshot]
 
 
+def _count_dominant_levels(y: Float[np.ndarray, "time variable object"]) -> int:
+    """The directions in which objects' means vary more than the series do in all: too much for features to explain."""
+    means = np.ma.masked_invalid(y).mean(0).filled(0)
+    return int(np.sum(np.linalg.svd(means, compute_uv=False) ** 2 > means.size))
+
+
 class PanelChain:
     """Trends join the model at sweep `trend_start`, or never if that is None."""
 
     def __init__(
-        self,
-        key: PRNGKeyArray,
-        model: PanelModel,
-        data: PanelData,
-        trend_start: int | None,
-        tick: Callable[[], None],
+        self, key: PRNGKeyArray, model: PanelModel, data: PanelData, trend_start: int | None, tick: Callable[[], None]
     ) -> None:
         self.model, self.data, self.trend_start, self._tick = model, data, trend_start, tick
         self._state = model.start(key, data)
         self._trends: Trends | None = None
         self._num_sweeps = 0
+        self._num_dominant_levels = _count_dominant_levels(np.asarray(data.y))
 
     def _num_factors(self, first_sweep: int) -> int:
         """How many factors are in the model by now; after warm-up, all there are."""
@@ -65,8 +67,9 @@ class PanelChain:
         kernel, baselines, trend, key = self._state
         kernel, values, self._rest = self.model.move_features(kernel, self.data, baselines, trend)
         if self.model.with_levels:
-            # Level factors wait for the search, or they would lock in a feature that was found inside out.
-            num_active = self._num_factors(int(SEARCH_SHARE * self.model.num_warmup))
+            # Most level factors wait for the search, or they would lock in a feature that was found inside out.
+            first_sweep = 0 if self.trend_start == 0 else int(SEARCH_SHARE * self.model.num_warmup)
+            num_active = max(self._num_factors(first_sweep), self._num_dominant_levels)
             arguments = key, baselines, self.data, values, self._rest, trend, num_active
             key, baselines, self._rest, weight = move_baselines(self.model.vary_noise, *arguments)
         if self.trend_start is not None and self._num_sweeps >= self.trend_start:
@@ -97,10 +100,9 @@ class PanelChain:
             return jax.device_put(np.pad(np.asarray(by_slot), ((0, (GROW_BY - 1) * len(by_slot)), (0, 0))))
 
         kernel = self._state.kernel
-        block = kernel.blocks["features"]
         kernel = kernel._replace(
             z=kernel.z | {"features": widen(kernel.z["features"])},
-            blocks={"features": block._replace(loadings=jax.tree.map(widen, block.loadings))},
+            loadings=jax.tree.map(widen, kernel.loadings),
             overflow=jax.device_put(np.False_),
         )
         self._state = self._state._replace(kernel=kernel)

@@ -1,7 +1,7 @@
 """Checks on what `fit_features` is given, and its conversion to working units."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from numpyro.distributions.transforms import AffineTransform
 
 from bdfpjax.fit.panel_model import PanelData
 
-Hyperparameter = Distribution | ArrayLike | None
+Hyperparameter: TypeAlias = Distribution | ArrayLike | None
 
 # The default prior's bound on the noise, as a share of the data's spread. Noise-free data would send it to zero.
 MIN_NOISE = 1e-3
@@ -39,6 +39,13 @@ def _mean(array: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:
     return np.nansum(array, axis) / np.maximum(np.sum(~np.isnan(array), axis), 1)
 
 
+def _spread(panel: Float[np.ndarray, "time object variable"], axes: tuple[int, ...]) -> Float[np.ndarray, " variable"]:
+    """Each variable's standard deviation about its means over `axes`."""
+    # Differences from one of the values are exactly zero where they are all equal; those from their mean may not be.
+    shifted = panel - np.fmax.reduce(panel, axes)
+    return np.sqrt(_mean((shifted - _mean(shifted, axes)) ** 2, (0, 1)))
+
+
 @dataclass(frozen=True)
 class PanelInput:
     """A panel in time order, with the shift and scale that bring it to working units."""
@@ -48,19 +55,20 @@ class PanelInput:
     order: Int[np.ndarray, " time"]
     """Where each time stood in the user's arrays."""
     has_variable_axis: bool
+    stationary: bool
     centre: Float[np.ndarray, " variable"]
     unit: Float[np.ndarray, " variable"]
 
     @classmethod
-    def read(cls, y: ArrayLike, times: ArrayLike | None, centred: bool) -> "PanelInput":
+    def read(cls, y: ArrayLike, times: ArrayLike | None, centred: bool, stationary: bool) -> "PanelInput":
         y = as_numbers("y", y, allow_missing=True)
         if y.ndim not in (2, 3) or y.size == 0:
-            raise ValueError(
-                f"y must be y[time, object, variable] or y[time, object], not of shape {y.shape}."
-            )
+            raise ValueError(f"y must be y[time, object, variable] or y[time, object], not of shape {y.shape}.")
         times = as_numbers("times", np.arange(len(y)) if times is None else times, allow_missing=False)
         if times.shape != y.shape[:1]:
             raise ValueError(f"times has shape {times.shape}, but y has {len(y)} times on its first axis.")
+        if not stationary and times.min() < 0:
+            raise ValueError("With stationary=False births begin at time 0, so times must not be negative.")
         order = np.argsort(times, kind="stable")
         for repeat in np.flatnonzero(np.diff(times[order]) == 0):
             raise ValueError(
@@ -69,16 +77,8 @@ class PanelInput:
             )
         panel = np.atleast_3d(y)[order]
         mean = _mean(panel, (0, 1))
-        # Differences from a value in the series are exactly zero where it is constant; those from its mean may not be.
-        within = panel - np.fmax.reduce(panel, 0)
-        overall = panel - np.fmax.reduce(panel, (0, 1))
-        spreads = [
-            np.sqrt(_mean((part - _mean(part, axis)) ** 2, (0, 1)))
-            for part, axis in [(within, 0), (overall, (0, 1))]
-        ]
-        return cls(
-            panel, times[order], order, y.ndim == 3, mean * centred, _first_positive(*spreads, np.abs(mean))
-        )
+        unit = _first_positive(_spread(panel, (0,)), _spread(panel, (0, 1)), np.abs(mean))
+        return cls(panel, times[order], order, y.ndim == 3, stationary, mean * centred, unit)
 
     @property
     def typical_gap(self) -> float:
@@ -87,15 +87,18 @@ class PanelInput:
     @property
     def needs_float64(self) -> bool:
         """Whether float32 would round away the variation in the data or the gaps between times."""
-        gaps = np.diff(self.times)
-        scales = np.append(self.unit, self.typical_gap)
         far_out = np.fmax.reduce(np.abs(self.y - self.centre) / self.unit, None, initial=0) > 1e3
-        return bool(
-            far_out or gaps.sum() > 1e4 * gaps.min(initial=np.inf) or np.abs(np.log10(scales)).max() > 12
-        )
+        fine_gaps = self.times[-1] - self.origin > 1e4 * np.diff(self.times).min(initial=np.inf)
+        extreme_units = np.abs(np.log10(np.append(self.unit, self.typical_gap))).max() > 12
+        return bool(far_out or fine_gaps or extreme_units)
 
-    def working_data(self, given: dict[str, Hyperparameter], paper: bool, origin: float) -> PanelData:
-        """The data for the model, with a default for each hyperparameter that is None. Time is counted from `origin`."""
+    @property
+    def origin(self) -> float:
+        """The time from which the model counts."""
+        return self.times[0] if self.stationary else 0.0
+
+    def working_data(self, given: dict[str, Hyperparameter], paper: bool) -> PanelData:
+        """The data for the model, with a default for each hyperparameter that is None."""
         guesses = {
             "alpha": np.ones(()),
             "truncation": np.ones(()),
@@ -117,7 +120,7 @@ class PanelInput:
         return PanelData(
             _array(np.swapaxes((self.y - self.centre) / self.unit, 1, 2)),
             _array(self.unit),
-            _array(self.times - origin),
+            _array(self.times - self.origin),
             _array(self.typical_gap),
             {
                 name: defaults[name] if value is None else _checked(name, value, guesses[name].shape)
@@ -136,17 +139,13 @@ def _log_normal(median: ArrayLike, log_sd: float) -> Distribution:
 
 
 def _checked(name: str, value: Distribution | ArrayLike, shape: tuple[int, ...]) -> Distribution | Array:
-    is_prior = isinstance(value, Distribution)
     own_shape = value.shape() if isinstance(value, Distribution) else np.shape(value)
     if own_shape not in ((), shape):
         allowed = "one value" + (f", or one for each of the {shape[0]} variables" if shape else "")
         raise ValueError(f"{name} must be {allowed}, not of shape {own_shape}.")
-    if is_prior:
-        support: Any = value.support  # type: ignore[union-attr]
-        if support.is_discrete or np.any(support(np.full(own_shape, -1e-30))):
-            raise ValueError(
-                f"The prior for {name} must be on the positive numbers, such as a Gamma or LogNormal."
-            )
+    if isinstance(value, Distribution):
+        if value.support.is_discrete or np.any(value.support(np.full(own_shape, -1e-30))):
+            raise ValueError(f"The prior for {name} must be on the positive numbers, such as a Gamma or LogNormal.")
         return value
     numbers = as_numbers(name, value, allow_missing=False)
     if (numbers < 0).any() or (name != "level_scale" and (numbers == 0).any()):

@@ -62,16 +62,12 @@ class PanelModel:
         if self.prior == "bdfp":
             return BDFP(values["alpha"], values["birth_rate"], **shared)
         truncation = values["truncation"]
-        return BEP(
-            values["alpha"], values["birth_rate"], truncation=truncation, stationary=self.stationary, **shared
-        )
+        return BEP(values["alpha"], values["birth_rate"], truncation=truncation, stationary=self.stationary, **shared)
 
     def __call__(self, data: PanelData, baselines: Baselines, trend: Panel) -> None:
         """The NumPyro model, given the parts that have conjugate updates of their own."""
         values = {
-            name: numpyro.sample(name, given)
-            if isinstance(given, Distribution)
-            else numpyro.deterministic(name, given)
+            name: numpyro.sample(name, given) if isinstance(given, Distribution) else numpyro.deterministic(name, given)
             for name, given in data.hyperparameters.items()
         }
         prior = self._feature_prior(values, data.times, data.y.shape[2])
@@ -87,9 +83,7 @@ class PanelModel:
         numpyro.sample("y", likelihood, obs=objects_last(data.y))
 
     def _kernel(self) -> GibbsNUTS:
-        return GibbsNUTS(self, init_strategy=init_to_feasible, on_overflow="record").for_warmup(
-            self.num_warmup
-        )
+        return GibbsNUTS(self, init_strategy=init_to_feasible, on_overflow="record").for_warmup(self.num_warmup)
 
     @partial(jax.jit, static_argnums=0)
     def start(self, key: PRNGKeyArray, data: PanelData) -> PanelState:
@@ -105,19 +99,13 @@ class PanelModel:
         return PanelState(state, baselines, trend, fast_key(own_key))
 
     @partial(jax.jit, static_argnums=0)
-    def move_features(
-        self, state: GibbsNUTSState, *arguments: Any
-    ) -> tuple[GibbsNUTSState, dict[str, Array], Panel]:
+    def move_features(self, state: GibbsNUTSState, *arguments: Any) -> tuple[GibbsNUTSState, dict[str, Array], Panel]:
         """One sweep of the kernel, its hyperparameters and statistics, and the features' part of the panel."""
         kernel, (num_times, _, num_objects) = self._kernel(), arguments[0].y.shape
         state = kernel.sample(state, arguments, {})
         values = kernel.postprocess_fn(arguments, {})(state.z)
         signal = Features(values.pop("features"), num_times, num_objects).combine(state.loadings["y"])
-        return (
-            state,
-            values | {"diverging": state.diverging, "overflow": state.overflow},
-            objects_last(signal),
-        )
+        return (state, values | {"diverging": state.diverging, "overflow": state.overflow}, objects_last(signal))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -136,9 +124,7 @@ def move_baselines(
     observed, target = ~jnp.isnan(data.y), jnp.where(jnp.isnan(data.y), 0, data.y - signal - trend)
     weight = observed * (data.unit / values["noise_scale"])[:, None] ** 2
     level_scale = values["level_scale"] / data.unit
-    baselines = update_levels(
-        level_key, baselines, target, weight * baselines.noise_precision, level_scale, num_active
-    )
+    baselines = update_levels(level_key, baselines, target, weight * baselines.noise_precision, level_scale, num_active)
     if vary_noise:
         squares = time_sum(weight * (target - baselines.levels) ** 2).sum(0)
         baselines = update_noise(noise_key, baselines, squares, time_sum(observed.astype(float)).sum(0))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from bdfpjax.features.alignment import FeatureSet
 from bdfpjax.features.allocation import Features
@@ -17,26 +17,24 @@ Values = Float[np.ndarray, "new_time object variable"]
 def feature_set(snapshot: Snapshot, panel: PanelInput) -> FeatureSet:
     """A draw's features, with loadings in the data's units."""
     features = Features(snapshot.packed, *panel.y.shape[:2])  # type: ignore[arg-type]
-    return FeatureSet(features.members, features.alive, snapshot.loadings * panel.unit)
+    return FeatureSet(np.asarray(features.members), np.asarray(features.alive), snapshot.loadings * panel.unit)
 
 
 class Neighbours(NamedTuple):
     """For each new time, the observations on either side and how far away they are: infinitely, if there is none."""
 
-    index: np.ndarray
+    position: Int[np.ndarray, "2 new_time"]
     distance: Float[np.ndarray, "2 new_time"]
 
     @classmethod
-    def find(
-        cls, times: Float[np.ndarray, " time"], new_times: Float[np.ndarray, " new_time"]
-    ) -> "Neighbours":
+    def find(cls, times: Float[np.ndarray, " time"], new_times: Float[np.ndarray, " new_time"]) -> "Neighbours":
         index = np.stack([np.searchsorted(times, new_times, "right") - 1, np.searchsorted(times, new_times)])
         distance = np.abs(np.concatenate([[-np.inf], times, [np.inf]])[index + 1] - new_times)
         return cls(np.clip(index, 0, len(times) - 1), distance)
 
 
 def _bridge(factors: Factors, near: Neighbours, typical_gap: float) -> tuple[np.ndarray, np.ndarray]:
-    """The mean `[new_time, row, column]` and variance `[new_time, 1, column]` of the factors' sum."""
+    """The mean and variance of the factors' sum, as `[new_time, row, column]`."""
     timescale = np.exp(factors.log_timescale.astype(float))[:, None, None] * typical_gap
     observed = near.distance[0] == 0
     # Each side takes half of the cap on the correlation across a whole gap.
@@ -46,19 +44,16 @@ def _bridge(factors: Factors, near: Neighbours, typical_gap: float) -> tuple[np.
     joint = 1 - (before * after) ** 2
     weights = observed + before * (1 - after**2) / joint, after * (1 - before**2) / joint
     profiles = sum(
-        weight[..., None] * factors.profiles[:, index]
-        for weight, index in zip(weights, near.index, strict=True)
+        weight[..., None] * factors.profiles[:, index] for weight, index in zip(weights, near.position, strict=True)
     )
     variance = ~observed * (1 - before**2) * (1 - after**2) / joint
-    return np.tensordot(profiles, factors.scores, (0, 0)), (variance.T @ factors.scores**2)[:, None]
+    return np.tensordot(profiles, factors.scores, (0, 0)), (variance.T @ factors.scores**2)[
+        :, None
+    ] * factors.row_variance[:, None]
 
 
 def predictive_normal(
-    snapshot: Snapshot,
-    panel: PanelInput,
-    new_times: Float[np.ndarray, " new_time"],
-    stationary: bool,
-    rng: np.random.Generator | None,
+    snapshot: Snapshot, panel: PanelInput, new_times: Float[np.ndarray, " new_time"], rng: np.random.Generator | None
 ) -> tuple[Values, Values]:
     """A mean and variance for each entry, in the data's units.
 
@@ -70,13 +65,13 @@ def predictive_normal(
     alpha, birth_rate = float(values["alpha"]), float(values.get("birth_rate", np.inf))
     distance = near.distance.copy()
     exists = np.isfinite(distance)
-    if not stationary:
+    if not panel.stationary:
         distance[0] = np.where(exists[0], distance[0], np.maximum(new_times, 0))
     # The chance that a feature's life does not reach from the new time to each neighbour.
     falls_short = -np.expm1(-np.where(distance > 0, birth_rate / alpha, 0) * distance)
     across = 1 - np.prod(1 - falls_short, axis=0)
     reaches = (1 - falls_short) * falls_short[::-1] / np.where(across > 0, across, 1)
-    before, after = np.moveaxis(features.alive[:, near.index] & exists, 1, 0)
+    before, after = np.moveaxis(features.alive[:, near.position] & exists, 1, 0)
     alive = np.where(before & after, 1, before * reaches[0] + after * reaches[1])
 
     noise_variance = values["noise_scale"].astype(float) ** 2 / snapshot.noise_precision[:, None]
@@ -84,14 +79,10 @@ def predictive_normal(
     if rng is not None:
         alive = rng.random(alive.shape) < alive
         weight_shape = birth_rate / float(values["truncation"]) if "truncation" in values else 0
-        unseen = rng.poisson(
-            alpha * np.prod(falls_short, axis=0)[:, None] / (1 + weight_shape), variance.shape[:2]
-        )
+        unseen = rng.poisson(alpha * np.prod(falls_short, axis=0)[:, None] / (1 + weight_shape), variance.shape[:2])
         variance = variance + unseen[..., None] * values["loading_scale"].astype(float) ** 2
 
-    mean = np.tensordot(alive[..., None] * features.loadings[:, None], features.members, (0, 0)).swapaxes(
-        1, 2
-    )
+    mean = np.tensordot(alive[..., None] * features.loadings[:, None], features.members, (0, 0)).swapaxes(1, 2)
     mean = mean + panel.centre + snapshot.levels.T * panel.unit
     if snapshot.trends is not None:
         shared, drift = (_bridge(factors, near, panel.typical_gap) for factors in snapshot.trends)

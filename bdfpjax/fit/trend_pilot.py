@@ -44,9 +44,7 @@ def choose_trend_start(
         for remaining in range(2 * head_start, 0, -1):
             values = chain.sweep()
             if remaining <= head_start // 2:
-                scale = ((values["noise_scale"] / unit)[:, None] / np.sqrt(chain.noise_precision()))[
-                    held_back[1:]
-                ]
+                scale = ((values["noise_scale"] / unit)[:, None] / np.sqrt(chain.noise_precision()))[held_back[1:]]
                 error = (y[held_back] - chain.fitted()[held_back]) / scale
                 # Student's t with 8 degrees of freedom, so that no single outlier decides.
                 log_total = np.logaddexp(log_total, -4.5 * np.log1p(error**2 / 8) - np.log(scale))

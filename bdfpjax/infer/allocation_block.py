@@ -15,8 +15,6 @@ from bdfpjax.numerics.dependence import depends_on_argument, hoist
 
 
 class BlockState(NamedTuple):
-    loadings: dict[str, Float[Array, "slot variable"]]
-    """On the fast path, the loadings of its one `LinearGaussian` site. Otherwise empty."""
     owners: Int[Array, " term"] | None
     """Off the fast path, which object each term belongs to."""
     num_rounds: Int[Array, ""]
@@ -37,19 +35,14 @@ class AllocationBlock:
             changed = values | {name: packed}
             trace = model.trace(changed)
             return trace_terms(trace, changed), [
-                (
-                    trace[other]["value"],
-                    [getattr(trace[other]["fn"], key) for key in LinearGaussian.arg_constraints],
-                )
+                (trace[other]["value"], [getattr(trace[other]["fn"], key) for key in LinearGaussian.arg_constraints])
                 for other in gaussians
             ]
 
         # The jaxpr proves independence, which no number of trial evaluations could.
         terms, gaussian_inputs = depends_on_argument(everything, values[name])
         self.readers = [other for other, depends in terms.items() if depends and other != name]
-        collapsible = (
-            len(gaussians) == 1 and self.readers == gaussians and not any(jax.tree.leaves(gaussian_inputs))
-        )
+        collapsible = len(gaussians) == 1 and self.readers == gaussians and not any(jax.tree.leaves(gaussian_inputs))
         self.gaussian = gaussians[0] if collapsible else None
 
     def _is_gaussian_on_features(self, other: str) -> bool:
@@ -61,47 +54,56 @@ class AllocationBlock:
         plain = site["is_observed"] and site["scale"] is None and jnp.ndim(site["value"]) == 3
         return plain and same_axes and seen.packed is self.features.packed
 
-    def _model_terms(self) -> model_scores.Terms:
+    def _model_terms(self, loadings: dict[str, Array]) -> model_scores.Terms:
+        """Other blocks' loadings are conditioned on: integrating them out here would leave them stale."""
+
         def terms(packed: Array) -> Array:
-            by_site = self.model.terms(self.values | {self.name: packed})
+            by_site = self.model.terms(self.values | {self.name: packed}, loadings)
             return jnp.concatenate([jnp.zeros(1), *(by_site[other] for other in self.readers)])
 
         return hoist(terms, self.features.packed)
 
-    def start(self) -> BlockState:
-        num_rounds = jnp.array(search.MIN_ROUNDS, jnp.int32)
+    def blank_loadings(self) -> dict[str, Float[Array, "slot variable"]]:
+        """The loadings that this block owns, by site: those of its one `LinearGaussian` on the fast path."""
         if self.gaussian is None:
-            return BlockState({}, model_scores.find_owners(self._model_terms(), self.features), num_rounds)
-        num_variables = jnp.shape(self.trace[self.gaussian]["value"])[-1]
-        return BlockState(
-            {self.gaussian: jnp.zeros((self.features.capacity, num_variables))}, None, num_rounds
-        )
+            return {}
+        return {self.gaussian: jnp.zeros((self.features.capacity, jnp.shape(self.trace[self.gaussian]["value"])[-1]))}
 
-    def _scores(self, key: PRNGKeyArray, state: BlockState, wanted: Features) -> tuple[Scores, sweep.Chain]:
+    def start(self, loadings: dict[str, Array]) -> BlockState:
+        owners = None if self.gaussian else model_scores.find_owners(self._model_terms(loadings), self.features)
+        return BlockState(owners, jnp.array(search.MIN_ROUNDS, jnp.int32))
+
+    def _scores(
+        self, key: PRNGKeyArray, state: BlockState, loadings: dict[str, Array], wanted: Features
+    ) -> tuple[Scores, sweep.Chain]:
         """Scores, and a chain that starts from `wanted` unless the model rules that out."""
         if self.gaussian is not None:
-            site, loadings = self.trace[self.gaussian], state.loadings[self.gaussian]
-            scores, memory = gaussian_scores.begin_sweep(key, site["fn"], site["value"], wanted, loadings)
+            site, own = self.trace[self.gaussian], loadings[self.gaussian]
+            scores, memory = gaussian_scores.begin_sweep(key, site["fn"], site["value"], wanted, own)
             return scores, sweep.Chain(wanted, memory)
         assert state.owners is not None
-        terms = self._model_terms()
+        terms = self._model_terms(loadings)
         reference, at_wanted = jax.lax.map(terms, jnp.stack([self.features.packed, wanted.packed]))
         packed = jnp.where(jnp.isfinite(at_wanted).all(), wanted.packed, self.features.packed)
         chain = sweep.Chain(wanted.with_packed(packed), None)
         return model_scores.ModelScores(terms, reference, state.owners, wanted.num_objects), chain
 
     def update(
-        self, key: PRNGKeyArray, state: BlockState, iteration: Int[Array, ""], num_warmup: int
-    ) -> tuple[Features, BlockState, Bool[Array, ""]]:
+        self,
+        key: PRNGKeyArray,
+        state: BlockState,
+        loadings: dict[str, Array],
+        iteration: Int[Array, ""],
+        num_warmup: Int[Array, ""],
+    ) -> tuple[Features, BlockState, dict[str, Array], Bool[Array, ""]]:
         """One sweep, and whether it ever had no free slot."""
         keys = jax.random.split(key, 5)
         plan = search.plan_sweep(keys[0], self.features, state.num_rounds, iteration, num_warmup)
         intensity = self.prior.intensity()
-        scores, chain = self._scores(keys[1], state, plan.features)
-        chain, was_full = sweep.restructure(
-            keys[2], chain, intensity, scores, plan.num_rounds, plan.max_features
-        )
+        scores, chain = self._scores(keys[1], state, loadings, plan.features)
+        chain, was_full = sweep.restructure(keys[2], chain, intensity, scores, plan.num_rounds, plan.max_features)
         chain = sweep.refine_each(keys[3], chain, intensity, scores, *plan.extra_visits(chain.features))
         chain = sweep.exchange_members(keys[4], chain, intensity, scores, plan.num_pairs)
-        loadings = {} if self.gaussian is None else {self.gaussian: chain.memory.loadings}
-        return chain.features, BlockState(loadings, state.owners, plan.num_rounds), was_full
+        if self.gaussian is not None:
+            loadings = loadings | {self.gaussian: chain.memory.loadings}
+        return chain.features, state._replace(num_rounds=plan.num_rounds), loadings, was_full

@@ -32,7 +32,11 @@ class GibbsNUTSState(NamedTuple):
     """Any field can be collected with `extra_fields`."""
 
     i: Int[Array, ""]
+    num_warmup: Int[Array, ""]
+    """Kept here so that a resumed run cannot fall back into warm-up."""
     z: Values
+    loadings: dict[str, Float[Array, "slot variable"]]
+    """The current loadings of each `LinearGaussian` site that is on the fast path."""
     blocks: dict[str, BlockState]
     curvatures: dict[str, Curvature]
     adapt_state: HMCAdaptState
@@ -44,11 +48,6 @@ class GibbsNUTSState(NamedTuple):
     overflow: Bool[Array, ""]
     """Whether the slots have ever all been in use since warm-up ended."""
     rng_key: PRNGKeyArray
-
-    @property
-    def loadings(self) -> dict[str, Float[Array, "slot variable"]]:
-        """The current loadings of each `LinearGaussian` site that is on the fast path."""
-        return {name: value for block in self.blocks.values() for name, value in block.loadings.items()}
 
 
 def _raise_overflow(name: str, capacity: int) -> None:
@@ -106,9 +105,7 @@ class GibbsNUTS(MCMCKernel):
         self.for_warmup(num_warmup)
         model = BoundModel(self.model, model_args, model_kwargs or {})
         start = partial(self._start, model)
-        state, finite = jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(
-            rng_key, init_params or {}
-        )
+        state, finite = jax.jit(start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, init_params or {})
         for name, is_finite in finite.items():
             call_if(~is_finite, partial(_raise_no_start, name))
         return state
@@ -118,11 +115,15 @@ class GibbsNUTS(MCMCKernel):
         layout = model.layout(self._init_strategy)
         values, finite = find_start(start_key, model, self._init_strategy, given)
         position = ravel_pytree({name: values[name] for name in layout.continuous})[0].astype(float)
+        blocks = [AllocationBlock(model, name, values) for name in layout.allocations]
+        loadings = {name: blank for block in blocks for name, blank in block.blank_loadings().items()}
         count, flag = jnp.zeros((), int), jnp.array(False)
         state = GibbsNUTSState(
             i=count,
+            num_warmup=count + self._nuts.num_warmup,
             z=values,
-            blocks={name: AllocationBlock(model, name, values).start() for name in layout.allocations},
+            loadings=loadings,
+            blocks={block.name: block.start(loadings) for block in blocks},
             curvatures={name: Curvature(jnp.ones(()), jnp.ones(())) for name in layout.slot_sites},
             adapt_state=start_adaptation(adapt_key, position, self._nuts),
             num_steps=count,
@@ -133,9 +134,7 @@ class GibbsNUTS(MCMCKernel):
             rng_key=key,
         )
         # Weak types would make the second sweep compile again.
-        return state._replace(
-            adapt_state=jax.tree.map(lambda x: x.astype(x.dtype), state.adapt_state)
-        ), finite
+        return state._replace(adapt_state=jax.tree.map(lambda x: x.astype(x.dtype), state.adapt_state)), finite
 
     def sample(
         self, state: GibbsNUTSState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any] | None
@@ -148,24 +147,23 @@ class GibbsNUTS(MCMCKernel):
         layout = model.layout(self._init_strategy)
         next_key, refresh_key, key = jax.random.split(state.rng_key, 3)
         nuts_key, *block_keys = jax.random.split(fast_key(key), 1 + len(layout.allocations))
-        warming_up = state.i < self._nuts.num_warmup
+        warming_up = state.i < state.num_warmup
 
         if layout.slot_sites:
             allocations = _allocations(model, state.z, layout)
-            values = refresh_empty_slots(
-                refresh_key, model, state.z, state.loadings, layout.slot_sites, allocations
-            )
+            values = refresh_empty_slots(refresh_key, model, state.z, state.loadings, layout.slot_sites, allocations)
             state = state._replace(z=values)
         for name, block_key in zip(layout.allocations, block_keys, strict=True):
             block = AllocationBlock(model, name, state.z)
-            features, block_state, was_full = block.update(
-                block_key, state.blocks[name], state.i, self._nuts.num_warmup
+            features, block_state, loadings, was_full = block.update(
+                block_key, state.blocks[name], state.loadings, state.i, state.num_warmup
             )
             overflow = was_full & ~warming_up
             if self._on_overflow == "raise":
                 call_if(overflow, partial(_raise_overflow, name, features.capacity))
             state = state._replace(
                 z=state.z | {name: features.packed},
+                loadings=loadings,
                 blocks=state.blocks | {name: block_state},
                 overflow=state.overflow | overflow,
             )
@@ -190,7 +188,7 @@ class GibbsNUTS(MCMCKernel):
             position,
             ravel_pytree(inverse_mass)[0],
             state.adapt_state,
-            state.i,
+            jnp.where(warming_up, state.i, self._nuts.num_warmup),
             self._nuts,
         )
         gradients = unravel(result.gradient)

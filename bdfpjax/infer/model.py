@@ -8,13 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro import handlers
-from numpyro.distributions import (
-    Distribution,
-    ExpandedDistribution,
-    Independent,
-    MaskedDistribution,
-    biject_to,
-)
+from numpyro.distributions import Distribution, ExpandedDistribution, Independent, MaskedDistribution, biject_to
 
 from bdfpjax.features.allocation import SLOT_OWNER
 from bdfpjax.features.priors import FeaturePrior
@@ -64,14 +58,8 @@ def _check_latent(site: Site) -> None:
     if (is_allocation or SLOT_OWNER in site) and (site["scale"] is not None or _is_masked(fn)):
         raise _refuse(site, "it is scaled or masked. Move it out of that handler.")
     if is_allocation:
-        if (
-            type(fn).log_prob is not FeaturePrior.log_prob
-            or fn.batch_shape
-            or site["kwargs"].get("sample_shape")
-        ):
-            raise _refuse(
-                site, "it must be one plain BDFP, BEP or IBP, outside any plate. Use one site for each."
-            )
+        if type(fn).log_prob is not FeaturePrior.log_prob or fn.batch_shape or site["kwargs"].get("sample_shape"):
+            raise _refuse(site, "it must be one plain BDFP, BEP or IBP, outside any plate. Use one site for each.")
     elif fn.support.is_discrete:
         raise _refuse(site, "it is discrete and not a feature prior. Sum it out or observe it.")
 
@@ -157,9 +145,7 @@ def constrain(site: Site, latent: Array) -> Array:
     return latent if support.is_discrete else biject_to(support)(latent)
 
 
-def trace_terms(
-    trace: Trace, values: Values, loadings: Mapping[str, Array] | None = None
-) -> dict[str, Array]:
+def trace_terms(trace: Trace, values: Values, loadings: Mapping[str, Array] | None = None) -> dict[str, Array]:
     """See `BoundModel.terms`."""
     return {
         name: site["fn"].joint_terms(site["value"], loadings[name])

@@ -45,9 +45,7 @@ def nuts_step(
 ) -> NutsResult:
     """`fixed_inverse_mass` overrides the learnt one wherever it is not NaN; zero freezes a coordinate."""
     momentum_key, tree_key = jax.random.split(key)
-    inverse_mass = jnp.where(
-        jnp.isnan(fixed_inverse_mass), adapt_state.inverse_mass_matrix, fixed_inverse_mass
-    )
+    inverse_mass = jnp.where(jnp.isnan(fixed_inverse_mass), adapt_state.inverse_mass_matrix, fixed_inverse_mass)
     moving = inverse_mass > 0
     momentum = jnp.where(moving, jax.random.normal(momentum_key, position.shape) / jnp.sqrt(inverse_mass), 0)
     kinetic = hmc_util.euclidean_kinetic_energy
@@ -64,9 +62,7 @@ def nuts_step(
     accept_prob = tree.sum_accept_probs / tree.num_proposals
     adapt_state = jax.lax.cond(
         iteration < settings.num_warmup,
-        lambda: settings.adapter()[1](
-            iteration, accept_prob, hmc_util.IntegratorState(tree.z_proposal), adapt_state
-        ),
+        lambda: settings.adapter()[1](iteration, accept_prob, hmc_util.IntegratorState(tree.z_proposal), adapt_state),
         lambda: adapt_state,
     )
     return NutsResult(

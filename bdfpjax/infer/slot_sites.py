@@ -8,16 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import biject_to
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.infer.model import (
-    BoundModel,
-    Site,
-    SlotSite,
-    Trace,
-    Values,
-    constrain,
-    total_change,
-    trace_terms,
-)
+from bdfpjax.infer.model import BoundModel, Site, SlotSite, Trace, Values, constrain, total_change, trace_terms
 from bdfpjax.numerics.draws import accepts, open_uniform
 
 # The weight of the newest sweep in the running estimates of curvature.
@@ -50,9 +41,7 @@ def refresh_empty_slots(
             try:
                 draw = site["fn"].sample(site["kwargs"]["rng_key"])
             except NotImplementedError as error:
-                raise ValueError(
-                    f"Site {name!r} is under features.plate(), so it needs a proper prior."
-                ) from error
+                raise ValueError(f"Site {name!r} is under features.plate(), so it needs a proper prior.") from error
             draw = biject_to(site["fn"].support).inv(draw)
             empty = _along(~allocations[slot_sites[name].owner].filled, slot_sites[name], draw)
             # A draw that underflowed to the edge of the support is passed over.

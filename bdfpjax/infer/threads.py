@@ -21,7 +21,7 @@ def run_side_by_side(
     jobs: Sequence[Callable[[Tick], Result]], description: str, num_ticks: int, progress_bar: bool
 ) -> list[Result]:
     """Each job calls `tick` once a sweep. If one fails or the user interrupts, the others stop there."""
-    stop, x64 = threading.Event(), jax.config.jax_enable_x64
+    stop, x64 = threading.Event(), jax.enable_x64.value
 
     def tick() -> None:
         if stop.is_set():

@@ -23,6 +23,6 @@ def call_if(condition: Bool[ArrayLike, "..."], report: Callable[..., None], *val
 
     is_set = jnp.any(condition)
     if isinstance(is_set, jax.core.Tracer):
-        jax.lax.while_loop(lambda is_set: is_set, report_once, is_set)
+        jax.lax.while_loop(jnp.any, report_once, jnp.asarray(is_set))
     elif is_set:
         report(*values)

@@ -52,9 +52,7 @@ def to_choice(uniforms: Float[Array, " option"], log_weights: Float[Array, " opt
     return jnp.argmax(log_weights - jnp.log(-jnp.log(uniforms))).astype(jnp.int32)
 
 
-def to_category(
-    uniforms: Float[Array, " draw"], log_weights: Float[Array, "option draw"]
-) -> Int[Array, " draw"]:
+def to_category(uniforms: Float[Array, " draw"], log_weights: Float[Array, "option draw"]) -> Int[Array, " draw"]:
     """One index for each column of `log_weights`, for a handful of options."""
     top = reduce(jnp.maximum, log_weights)
     *below, total = accumulate(jnp.exp(row - top) for row in log_weights)
