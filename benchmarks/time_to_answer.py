@@ -1,4 +1,4 @@
-"""Wall time and peak memory through each interface, in fresh processes: `python -m benchmarks.time_to_answer [CASE ...]`."""
+"""Time and memory through each interface, in fresh processes: `python -m benchmarks.time_to_answer [CASE ...]`."""
 
 import os
 import subprocess

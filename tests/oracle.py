@@ -31,7 +31,7 @@ def prior_draws(prior, times=tuple(TIMES), num_draws=40000):
 
 
 def gaussian_posterior(allocations, y, noise_scale):
-    """For each draw, with standard normal loadings: the log likelihood of `y[time, object]`, and the signal's moments."""
+    """Each draw's log likelihood of `y[time, object]` under standard normal loadings, and the signal's moments."""
     design = allocations.reshape(len(allocations), y.size, -1).astype(float)
     signal, seen = design @ design.swapaxes(1, 2), ~np.isnan(y.ravel())
     covariance = signal[:, seen][:, :, seen] + np.multiply.outer(noise_scale**2, np.eye(seen.sum()))

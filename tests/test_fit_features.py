@@ -23,9 +23,18 @@ def quick_fit(y, times=TIMES, **options):
     )
 
 
-def overlaps(fit, order=slice(None)):
+def overlaps(fit):
     found = fit.features()
-    return PANEL.jaccard(found.membership.values > 0.5, found.alive.values[:, order] > 0.5)
+    return PANEL.jaccard(found.membership.values > 0.5, found.alive.values > 0.5)
+
+
+def assert_recovered_up_to_levels(fit):
+    """Beside free levels, a feature alive at one end of the series is the same as its opposite at the other times."""
+    found = fit.features().sortby("time")
+    match = np.abs(PANEL.members[:, None] - found.membership.values).sum(2).argmin(1)
+    assert np.mean((found.membership.values[match] > 0.5) != PANEL.members) < 0.02
+    same_times = (found.alive.values[match] > 0.5) == PANEL.alive
+    assert (same_times.all(1) | ~same_times.any(1)).all()
 
 
 def rmse(predicted, truth):
@@ -81,9 +90,7 @@ def test_units_levels_and_the_order_of_times_do_not_matter():
     fit = quick_fit((scale * (PANEL.y + levels))[order], 1.8e9 + 3600 * TIMES[order])
     assert rmse(fit.predict() / scale, (PANEL.signal + levels)[order]) < 0.15
     np.testing.assert_allclose(fit.idata.posterior["noise_scale"].mean(["chain", "draw"]) / scale, 0.3, rtol=0.15)
-    # Beside free levels, a feature alive at one end of the series is the same as its opposite at the other times.
-    interior = ~PANEL.alive[:, [0, -1]].any(1)
-    assert interior.any() and (overlaps(fit, np.argsort(order)).max(1)[interior] > 0.9).all()
+    assert_recovered_up_to_levels(fit)
 
 
 def test_graded_variation_gets_trends():
@@ -98,6 +105,7 @@ def test_graded_variation_gets_trends():
     assert rmse(fit.predict(between), signal(between)[..., None] * [1, 2, -1]) < 0.2
 
 
+@slow
 def test_awkward_panels():
     y = PANEL.y.copy()
     y[:, :, 1], y[:, :, 2], y[4], y[:, 0], y[:, 1:20, 0] = 7.0, np.nan, np.nan, np.nan, 0.0
@@ -107,9 +115,11 @@ def test_awkward_panels():
     assert rmse(predicted[:, 20:, 0], PANEL.signal[:, 20:, 0]) < 0.4
 
 
+@slow
 def test_noise_free_data():
     fit = quick_fit(np.where(np.isnan(PANEL.y), np.nan, PANEL.signal))
-    assert (overlaps(fit).max(1) > 0.95).all() and np.median(fit.idata.posterior["num_features"]) == 3
+    assert_recovered_up_to_levels(fit)
+    assert np.median(fit.idata.posterior["num_features"]) == 3
 
 
 def test_pure_noise_has_no_features():
@@ -119,8 +129,9 @@ def test_pure_noise_has_no_features():
 
 
 def test_nothing_observed_gives_the_prior():
-    alpha = quick_fit(np.full(PANEL.y.shape, np.nan), num_samples=1500).idata.posterior["alpha"].values
-    assert abs(alpha.mean() - 1) < 4 * az.mcse(alpha) < 0.6
+    prior = dist.Gamma(np.array(10, np.float32), np.array(50, np.float32))
+    alpha = quick_fit(np.full(PANEL.y.shape, np.nan), alpha=prior, num_samples=1500).idata.posterior["alpha"].values
+    assert abs(alpha.mean() - prior.mean) < 4 * az.mcse(alpha) < np.sqrt(prior.variance) / 2
 
 
 @slow

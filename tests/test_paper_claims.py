@@ -1,6 +1,6 @@
 """The paper's claims, for the priors and for both continuous-time constructions.
 
-Every statistic here is a count of features of some kind. In a Poisson process those are Poisson, which gives exact errors.
+Every statistic here is a count of features of some kind. Those are Poisson, which gives exact errors.
 """
 
 import itertools

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.features.linear_gaussian import LinearGaussian, PanelNoise, objects_last, running_sum, solve_loadings
+from bdfpjax.features.linear_gaussian import (
+    LinearGaussian,
+    PanelNoise,
+    objects_last,
+    rounding_share,
+    running_sum,
+    solve_loadings,
+)
 from bdfpjax.numerics.draws import open_uniform, to_normal
 from bdfpjax.numerics.fusion import materialise
 
@@ -60,8 +67,6 @@ def begin_sweep(
     block = features.take(slots)
     residual = centred - objects_last(features.combine(loadings.at[slots].set(0)))
     drawn = solve_loadings(block, noise, residual, scale, to_normal(uniforms[1:, :size]))[0]
-    # Near-duplicate features can defeat the Cholesky factor. That does not depend on the loadings, so keep them.
-    drawn = jnp.where(jnp.isfinite(drawn).all(), drawn, loadings[slots])
     residual -= objects_last(block.combine(drawn))
     memory = GaussianMemory(loadings.at[slots].set(drawn), running_sum(noise.weigh(residual)))
     return GaussianScores(noise, scale), memory
@@ -111,7 +116,7 @@ class _GaussianFocus:
         return after - before, residual
 
     def _information(self, weight: Float[Array, "... variable object"]) -> Float[Array, "... variable object"]:
-        return weight * jnp.maximum(1 - self.scores.noise.level_variance * weight, 0)
+        return weight * (1 + rounding_share(weight) - self.scores.noise.level_variance * weight)
 
     def _shared_information(
         self, start: Int[Array, " 2"], stop: Int[Array, " 2"], weight: Float[Array, "2 variable object"]

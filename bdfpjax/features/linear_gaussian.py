@@ -26,6 +26,14 @@ def running_sum(array: Float[Array, "time ..."]) -> Float[Array, "boundary ..."]
     return jax.lax.associative_scan(jnp.add, jnp.concatenate([jnp.zeros_like(array[:1]), array]))
 
 
+def rounding_share(like: Array) -> float:
+    """A bound on the relative rounding error of a precision.
+
+    Adding it keeps a precision positive when a feature is, to that accuracy, the sum of others or of the levels.
+    """
+    return 32 * float(jnp.finfo(like.dtype).eps)
+
+
 def time_sum(array: Float[Array, "time variable object"]) -> Float[Array, "variable object"]:
     """The sum over time, as a product: on CPU that is several times faster than a reduction over a leading axis."""
     return jnp.tensordot(jax.lax.optimization_barrier(jnp.ones(len(array), array.dtype)), array, 1, precision="highest")
@@ -66,7 +74,7 @@ class PanelNoise(NamedTuple):
         overlap = (start[:, None] < stop) & (start < stop[:, None])
         in_span = at_ends[1] - at_ends[0]
         absorbed = jnp.einsum("kdn,ldn->dkl", in_span * self.level_variance, in_span, precision="highest")
-        return jnp.where(overlap, shared, 0) - absorbed
+        return shared * (overlap + rounding_share(shared) * jnp.eye(len(start))) - absorbed
 
 
 def solve_loadings(

@@ -1,5 +1,6 @@
 """`fit_features`."""
 
+from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Literal
@@ -10,7 +11,7 @@ from jaxtyping import ArrayLike
 from numpyro.distributions import Distribution
 
 from bdfpjax.fit.feature_fit import FeatureFit
-from bdfpjax.fit.panel_chain import ChainDraws, PanelChain
+from bdfpjax.fit.panel_chain import ChainDraws, NeedsFloat64, PanelChain
 from bdfpjax.fit.panel_input import Hyperparameter, PanelInput
 from bdfpjax.fit.panel_model import PanelModel
 from bdfpjax.fit.trend_pilot import choose_trend_start
@@ -91,16 +92,19 @@ def fit_features(
     model = PanelModel(prior, stationary, not paper, vary_noise, int(capacity), int(num_warmup))
     consider_trends = (not paper and prior != "ibp") if trends is None else bool(trends)
 
-    with jax.enable_x64(jax.enable_x64.value or panel.needs_float64):
+    def run_chains() -> list[ChainDraws]:
         data = panel.working_data(given, paper)
-        pilot_key, *keys = (jax.random.key(own) for own in np.random.SeedSequence(seed).generate_state(1 + num_chains))
-        trend_start = (
-            choose_trend_start(pilot_key, model, data, bool(trends), progress_bar) if consider_trends else None
-        )
+        pilot_key, *keys = map(jax.random.key, np.random.SeedSequence(seed).generate_state(1 + num_chains))
+        start = choose_trend_start(pilot_key, model, data, bool(trends), progress_bar) if consider_trends else None
 
         def run_chain(key: jax.Array, tick: Tick) -> ChainDraws:
-            return PanelChain(key, model, data, trend_start, tick).run(num_samples, SNAPSHOT_BYTES / num_chains)
+            return PanelChain(key, model, data, start, tick).run(num_samples, SNAPSHOT_BYTES / num_chains)
 
         num_sweeps = num_chains * (num_warmup + num_samples)
-        chains = run_side_by_side([partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar)
-    return FeatureFit(panel, chains, prior, int(seed))
+        return run_side_by_side([partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar)
+
+    if not panel.needs_float64:
+        with suppress(NeedsFloat64):
+            return FeatureFit(panel, run_chains(), prior, int(seed))
+    with jax.enable_x64():
+        return FeatureFit(panel, run_chains(), prior, int(seed))

@@ -17,6 +17,14 @@ SWEEPS_PER_FACTOR = 2
 # Slots grow well before they fill, and by enough that compiling again is rare.
 GROW_AT, GROW_BY = 0.8, 4
 MAX_SNAPSHOTS = 250
+# The smallest noise, as a share of the data's spread, that float32 is trusted with.
+MIN_FLOAT32_NOISE = 5e-3
+# Levels this much more variable than the series themselves are too large to be features.
+DOMINANT_VARIANCE_RATIO = 5
+
+
+class NeedsFloat64(Exception):
+    """The noise has turned out too small for float32."""
 
 
 class Snapshot(NamedTuple):
@@ -39,9 +47,9 @@ class ChainDraws(NamedTuple):
 
 
 def _count_dominant_levels(y: Float[np.ndarray, "time variable object"]) -> int:
-    """The directions in which objects' means vary more than the series do in all: too much for features to explain."""
+    """The number of directions in which the objects' means vary too much for features to explain."""
     means = np.ma.masked_invalid(y).mean(0).filled(0)
-    return int(np.sum(np.linalg.svd(means, compute_uv=False) ** 2 > means.size))
+    return int(np.sum(np.linalg.svd(means, compute_uv=False) ** 2 > DOMINANT_VARIANCE_RATIO * means.size))
 
 
 class PanelChain:
@@ -79,15 +87,19 @@ class PanelChain:
         self._state = self._state._make((kernel, baselines, trend, key))
         self._num_sweeps += 1
         self._tick()
-        return {name: np.array(value) for name, value in values.items()}
+        values = {name: np.array(value) for name, value in values.items()}
+        if self.data.y.dtype == np.float32 and not self.noise_scale(values).min() > MIN_FLOAT32_NOISE:
+            raise NeedsFloat64
+        return values
 
     def fitted(self) -> Float[np.ndarray, "time variable object"]:
         """The latest sweep's noise-free panel."""
         return np.asarray(self._rest) + np.asarray(self._state.trend)
 
-    def noise_precision(self) -> Float[np.ndarray, " object"]:
-        """The objects' latest relative noise precisions."""
-        return np.asarray(self._state.baselines.noise_precision)
+    def noise_scale(self, values: dict[str, np.ndarray]) -> Float[np.ndarray, "variable object"]:
+        """The latest sweep's noise, in working units."""
+        by_variable = values["noise_scale"] / np.asarray(self.data.unit)
+        return by_variable[:, None] / np.sqrt(np.asarray(self._state.baselines.noise_precision))
 
     def _sweep_with_room(self) -> dict[str, np.ndarray]:
         values = self.sweep()

@@ -31,7 +31,7 @@ def choose_trend_start(
     key: PRNGKeyArray, model: PanelModel, data: PanelData, required: bool, progress_bar: bool
 ) -> int | None:
     """The sweep at which trends should join: 0, after the features have had a head start, or None for never."""
-    y, unit = np.asarray(data.y), np.asarray(data.unit)
+    y = np.asarray(data.y)
     head_start = max(int(HEAD_START_SHARE * model.num_warmup), 2)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     held_back = np.nonzero(~np.isnan(y) & (rng.random(y.shape) < HELD_BACK_SHARE))
@@ -44,7 +44,7 @@ def choose_trend_start(
         for remaining in range(2 * head_start, 0, -1):
             values = chain.sweep()
             if remaining <= head_start // 2:
-                scale = ((values["noise_scale"] / unit)[:, None] / np.sqrt(chain.noise_precision()))[held_back[1:]]
+                scale = chain.noise_scale(values)[held_back[1:]]
                 error = (y[held_back] - chain.fitted()[held_back]) / scale
                 # Student's t with 8 degrees of freedom, so that no single outlier decides.
                 log_total = np.logaddexp(log_total, -4.5 * np.log1p(error**2 / 8) - np.log(scale))

@@ -89,7 +89,7 @@ class GibbsNUTS(MCMCKernel):
         self._nuts = NutsSettings(0, target_accept_prob, max_tree_depth)
 
     def for_warmup(self, num_warmup: int) -> "GibbsNUTS":
-        """Set the length of warm-up, as `init` does, in order to continue from a state that this kernel did not start."""
+        """Set the length of warm-up, as `init` does, to continue from a state that this kernel did not start."""
         self._nuts = self._nuts._replace(num_warmup=num_warmup)
         return self
 

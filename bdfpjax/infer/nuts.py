@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from numpyro.infer import hmc_util
 
+from bdfpjax.numerics.draws import open_uniform, to_normal
+
 
 class NutsSettings(NamedTuple):
     num_warmup: int
@@ -45,9 +47,12 @@ def nuts_step(
 ) -> NutsResult:
     """`fixed_inverse_mass` overrides the learnt one wherever it is not NaN; zero freezes a coordinate."""
     momentum_key, tree_key = jax.random.split(key)
+    uniforms = open_uniform(momentum_key, 1 + len(position))
+    # The target can narrow after warm-up as features are born. An occasional short step keeps the chain moving then.
+    shortening = jnp.where(iteration < settings.num_warmup, 1, jnp.clip(8 * uniforms[0], 0.15, 1))
     inverse_mass = jnp.where(jnp.isnan(fixed_inverse_mass), adapt_state.inverse_mass_matrix, fixed_inverse_mass)
     moving = inverse_mass > 0
-    momentum = jnp.where(moving, jax.random.normal(momentum_key, position.shape) / jnp.sqrt(inverse_mass), 0)
+    momentum = jnp.where(moving, to_normal(uniforms[1:]) / jnp.sqrt(inverse_mass), 0)
     kinetic = hmc_util.euclidean_kinetic_energy
     begin, leapfrog = hmc_util.velocity_verlet(potential, kinetic)
     tree = hmc_util.build_tree(
@@ -55,7 +60,7 @@ def nuts_step(
         kinetic,
         begin(position, momentum),
         inverse_mass,
-        adapt_state.step_size,
+        shortening * adapt_state.step_size,
         tree_key,
         max_tree_depth=settings.max_tree_depth,
     )
