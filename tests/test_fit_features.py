@@ -129,7 +129,7 @@ def test_pure_noise_has_no_features():
 
 
 def test_nothing_observed_gives_the_prior():
-    prior = dist.Gamma(np.array(10, np.float32), np.array(50, np.float32))
+    prior = dist.Gamma(np.array(10, np.float32), np.array(50, np.float32), validate_args=False)
     alpha = quick_fit(np.full(PANEL.y.shape, np.nan), alpha=prior, num_samples=1500).idata.posterior["alpha"].values
     assert abs(alpha.mean() - prior.mean) < 4 * az.mcse(alpha) < np.sqrt(prior.variance) / 2
 

@@ -9,6 +9,8 @@ import numpy as np
 import numpyro
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from bdfpjax.numerics.fusion import materialise
+
 # Words of 24 bits survive a trip through float32.
 WORD_BITS = 24
 BLOCK_SLOTS = 32
@@ -115,7 +117,8 @@ class Features:
     def allocation(self) -> Float[Array, "*batch time object slot"]:
         """The paper's Z (equation 14), as zeros and ones."""
         alive, members = jnp.swapaxes(self.alive, -1, -2), jnp.swapaxes(self.members, -1, -2)
-        return alive.astype(float)[..., :, None, :] * members.astype(float)[..., None, :, :]
+        alive, members = materialise((alive.astype(float), members.astype(float)))
+        return alive[..., :, None, :] * members[..., None, :, :]
 
     def combine(
         self, loadings: Float[ArrayLike, "*#batch slot variable"]

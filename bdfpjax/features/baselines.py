@@ -41,7 +41,7 @@ class Baselines(NamedTuple):
             jnp.zeros((num_variables, num_objects)),
             jnp.zeros((num_variables, num_objects)),
             jnp.ones(num_objects),
-            jnp.array(LOG_EVENNESS_MEAN, float),
+            jnp.array(LOG_EVENNESS_MEAN, jnp.result_type(float)),
         )
 
 

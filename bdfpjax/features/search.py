@@ -22,7 +22,7 @@ SETTLING_SWEEPS = 20
 # Each cycle ends with a cull, then a pause in births while the survivors take up the slack.
 CYCLE_SWEEPS, PAUSE_SWEEPS = 12, 3
 NEWBORN_VISITS = 12
-SMALL_FEATURE_VISITS = 24
+SMALL_FEATURE_VISITS = 14
 TINY_SIZE = 3
 TANGLE_Z_SCORE = 3.5
 NUM_CULL_CANDIDATES = 128
@@ -85,12 +85,12 @@ def plan_sweep(
     culling = (iteration < CULL_SHARE * num_warmup) & (until_births == PAUSE_SWEEPS)
     features = jax.lax.cond(culling, _cull, lambda _, same: same, key, features)
     count = features.num_features
-    num_rounds = jnp.where(iteration < num_warmup, MIN_ROUNDS + count // FEATURES_PER_ROUND, num_rounds)
+    num_rounds = jnp.where(iteration < num_warmup, jnp.maximum(count // FEATURES_PER_ROUND + 1, MIN_ROUNDS), num_rounds)
     births = jnp.where((iteration < settling) | (until_births <= PAUSE_SWEEPS), 0, 1 + count // 20)
     return Plan(
         features,
         num_rounds,
-        num_pairs=jnp.where(searching, jnp.minimum(2 * count, 20 + count // 2), num_rounds),
+        num_pairs=jnp.where(searching, jnp.minimum(count, 10 + count // 2), num_rounds),
         max_features=jnp.where(searching, count + births, features.capacity),
         searching=searching,
     )

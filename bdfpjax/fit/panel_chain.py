@@ -74,11 +74,13 @@ class PanelChain:
         """Update everything once, and return the hyperparameters and statistics."""
         kernel, baselines, trend, key = self._state
         kernel, values, self._rest = self.model.move_features(kernel, self.data, baselines, trend)
+        values = {name: np.array(value) for name, value in values.items()}
         if self.model.with_levels:
+            scales = (values[name] / np.asarray(self.data.unit) for name in ("noise_scale", "level_scale"))
             # Most level factors wait for the search, or they would lock in a feature that was found inside out.
             first_sweep = 0 if self.trend_start == 0 else int(SEARCH_SHARE * self.model.num_warmup)
             num_active = max(self._num_factors(first_sweep), self._num_dominant_levels)
-            arguments = key, baselines, self.data, values, self._rest, trend, num_active
+            arguments = key, baselines, self.data, *scales, self._rest, trend, num_active
             key, baselines, self._rest, weight = move_baselines(self.model.vary_noise, *arguments)
         if self.trend_start is not None and self._num_sweeps >= self.trend_start:
             num_active = self._num_factors(self.trend_start)
@@ -87,7 +89,6 @@ class PanelChain:
         self._state = self._state._make((kernel, baselines, trend, key))
         self._num_sweeps += 1
         self._tick()
-        values = {name: np.array(value) for name, value in values.items()}
         if self.data.y.dtype == np.float32 and not self.noise_scale(values).min() > MIN_FLOAT32_NOISE:
             raise NeedsFloat64
         return values

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -111,9 +112,9 @@ class PanelInput:
         noise_unit = self.unit.min() if paper else self.unit
         floor = AffineTransform(_array(MIN_NOISE * noise_unit), _array(1), constraints.positive)
         defaults = {
-            "alpha": Gamma(_array(1), _array(1)),
-            "birth_rate": Gamma(_array(1), _array(1)) if paper else _log_normal(guesses["birth_rate"], 2),
-            "noise_scale": TransformedDistribution(_log_normal(noise_unit / 2, 1.5), floor),
+            "alpha": _gamma(),
+            "birth_rate": _gamma() if paper else _log_normal(guesses["birth_rate"], 2),
+            "noise_scale": TransformedDistribution(_log_normal(noise_unit / 2, 1.5), floor, validate_args=False),
             "loading_scale": _array(1) if paper else _log_normal(self.unit, 0.75),
             "level_scale": _log_normal(self.unit / 2, 1.5),
         }
@@ -131,11 +132,15 @@ class PanelInput:
 
 
 def _array(value: Any) -> Array:
-    return jnp.asarray(np.asarray(value, jnp.result_type(float)))
+    return jax.device_put(np.asarray(value, jnp.result_type(float)))
+
+
+def _gamma() -> Distribution:
+    return Gamma(_array(1), _array(1), validate_args=False)
 
 
 def _log_normal(median: ArrayLike, log_sd: float) -> Distribution:
-    return LogNormal(_array(np.log(median)), _array(np.full(np.shape(median), log_sd)))
+    return LogNormal(_array(np.log(median)), _array(np.full(np.shape(median), log_sd)), validate_args=False)
 
 
 def _checked(name: str, value: Distribution | ArrayLike, shape: tuple[int, ...]) -> Distribution | Array:

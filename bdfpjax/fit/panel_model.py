@@ -17,6 +17,7 @@ from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last, time_
 from bdfpjax.features.priors import BDFP, BEP, IBP, FeaturePrior
 from bdfpjax.features.trends import Trends, update_trends
 from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
+from bdfpjax.infer.threads import ONE_CORE_EACH
 from bdfpjax.numerics.draws import fast_key
 
 Panel = Float[Array, "time variable object"]
@@ -98,7 +99,7 @@ class PanelModel:
         state = self._kernel().init(key, self.num_warmup, guesses, (data, baselines, trend))
         return PanelState(state, baselines, trend, fast_key(own_key))
 
-    @partial(jax.jit, static_argnums=0)
+    @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
     def move_features(self, state: GibbsNUTSState, *arguments: Any) -> tuple[GibbsNUTSState, dict[str, Array], Panel]:
         """One sweep of the kernel, its hyperparameters and statistics, and the features' part of the panel."""
         kernel, (num_times, _, num_objects) = self._kernel(), arguments[0].y.shape
@@ -108,13 +109,14 @@ class PanelModel:
         return (state, values | {"diverging": state.diverging, "overflow": state.overflow}, objects_last(signal))
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
 def move_baselines(
     vary_noise: bool,
     key: PRNGKeyArray,
     baselines: Baselines,
     data: PanelData,
-    values: dict[str, Array],
+    noise_scale: Float[Array, " variable"],
+    level_scale: Float[Array, " variable"],
     signal: Panel,
     trend: Panel,
     num_active: Int[Array, ""],
@@ -122,8 +124,7 @@ def move_baselines(
     """The next key and the new baselines; then the features and levels together, and each entry's noise precision."""
     next_key, level_key, noise_key = jax.random.split(key, 3)
     observed, target = ~jnp.isnan(data.y), jnp.where(jnp.isnan(data.y), 0, data.y - signal - trend)
-    weight = observed * (data.unit / values["noise_scale"])[:, None] ** 2
-    level_scale = values["level_scale"] / data.unit
+    weight = observed / noise_scale[:, None] ** 2
     baselines = update_levels(level_key, baselines, target, weight * baselines.noise_precision, level_scale, num_active)
     if vary_noise:
         squares = time_sum(weight * (target - baselines.levels) ** 2).sum(0)
@@ -138,7 +139,7 @@ def blank_trends(data: PanelData) -> Trends:
     return Trends.blank(num_times, num_objects, num_variables)
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=ONE_CORE_EACH)
 def move_trends(
     key: PRNGKeyArray, trends: Trends, data: PanelData, rest: Panel, weight: Panel, num_active: Int[Array, ""]
 ) -> tuple[PRNGKeyArray, Trends, Panel]:

@@ -112,18 +112,19 @@ class GibbsNUTS(MCMCKernel):
 
     def _start(self, model: BoundModel, key: PRNGKeyArray, given: Values) -> tuple[GibbsNUTSState, Values]:
         key, start_key, adapt_key = jax.random.split(key, 3)
-        layout = model.layout(self._init_strategy)
-        values, finite = find_start(start_key, model, self._init_strategy, given)
+        zeros, layout = model.outline(self._init_strategy)
+        loadings: dict[str, Array] = {}
+        for name in layout.allocations:
+            loadings |= AllocationBlock(model, name, zeros).blank_loadings()
+        values, finite = find_start(start_key, model, self._init_strategy, given, loadings)
         position = ravel_pytree({name: values[name] for name in layout.continuous})[0].astype(float)
-        blocks = [AllocationBlock(model, name, values) for name in layout.allocations]
-        loadings = {name: blank for block in blocks for name, blank in block.blank_loadings().items()}
         count, flag = jnp.zeros((), int), jnp.array(False)
         state = GibbsNUTSState(
             i=count,
             num_warmup=count + self._nuts.num_warmup,
             z=values,
             loadings=loadings,
-            blocks={block.name: block.start(loadings) for block in blocks},
+            blocks={name: AllocationBlock(model, name, values).start(loadings) for name in layout.allocations},
             curvatures={name: Curvature(jnp.ones(()), jnp.ones(())) for name in layout.slot_sites},
             adapt_state=start_adaptation(adapt_key, position, self._nuts),
             num_steps=count,
@@ -144,7 +145,7 @@ class GibbsNUTS(MCMCKernel):
         return sweep(state) if is_prng_key(state.rng_key) else jax.vmap(sweep)(state)
 
     def _sweep(self, model: BoundModel, state: GibbsNUTSState) -> GibbsNUTSState:
-        layout = model.layout(self._init_strategy)
+        _, layout = model.outline(self._init_strategy)
         next_key, refresh_key, key = jax.random.split(state.rng_key, 3)
         nuts_key, *block_keys = jax.random.split(fast_key(key), 1 + len(layout.allocations))
         warming_up = state.i < state.num_warmup

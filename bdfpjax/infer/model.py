@@ -128,11 +128,16 @@ class BoundModel:
                     layout.slot_sites[name] = SlotSite(owner, len(site["fn"].batch_shape) + dim)
         return values, layout
 
-    def layout(self, init_strategy: Callable[[Site], Any]) -> Layout:
-        """The model's layout, found without computing anything."""
-        found = []
-        jax.eval_shape(lambda: found.append(self.start(jax.random.key(0), init_strategy)[1]))
-        return found[0]
+    def outline(self, init_strategy: Callable[[Site], Any]) -> tuple[Values, Layout]:
+        """Zeros in the shape of the latent values, and the layout, found without computing anything."""
+        layouts = []
+
+        def values() -> Values:
+            values, layout = self.start(jax.random.key(0), init_strategy)
+            layouts.append(layout)
+            return values
+
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(values)), layouts[0]
 
     def terms(self, values: Values, loadings: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """Each site's terms. A `LinearGaussian` site named in `loadings` is scored jointly with them."""

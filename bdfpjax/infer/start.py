@@ -23,7 +23,7 @@ def _cover(prior: FeaturePrior) -> Int[Array, "slot column"]:
 
 
 def find_start(
-    key: PRNGKeyArray, model: BoundModel, init_strategy: Callable[..., Any], given: Values
+    key: PRNGKeyArray, model: BoundModel, init_strategy: Callable[..., Any], given: Values, loadings: dict[str, Array]
 ) -> tuple[Values, dict[str, Bool[Array, ""]]]:
     """Values, and whether each site's density is finite there.
 
@@ -39,7 +39,11 @@ def find_start(
         if unknown := set(given) - set(values):
             raise ValueError(f"init_params names {sorted(unknown)}, which are not latent sites of the model.")
         values |= {name: jnp.asarray(value, values[name].dtype) for name, value in given.items()}
-        return (number + 1, values, {name: jnp.isfinite(terms).all() for name, terms in model.terms(values).items()})
+        return (
+            number + 1,
+            values,
+            {name: jnp.isfinite(terms).all() for name, terms in model.terms(values, loadings).items()},
+        )
 
     def keep_trying(carry: tuple[Array, Values, dict[str, Array]]) -> Array:
         return (carry[0] < MAX_ATTEMPTS) & ~jnp.array(list(carry[2].values())).all()

@@ -11,6 +11,11 @@ from tqdm.auto import tqdm
 
 Result = TypeVar("Result")
 Tick = Callable[[], None]
+# Compiler options for steps that run this way: sharing small loops among busy cores only adds hand-overs.
+ONE_CORE_EACH = {
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 
 
 class _Abandoned(Exception):

@@ -27,7 +27,7 @@ def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
 def open_uniform(key: PRNGKeyArray, *shape: int) -> Float[Array, "..."]:
     """Uniform draws that are never 0 or 1."""
     eps = jnp.finfo(jnp.result_type(float)).eps
-    return materialise(jax.random.uniform(key, shape) + eps / 2)
+    return materialise(jax.random.uniform(materialise(key), shape) + eps / 2)
 
 
 def uniform_arrays(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Array]:

@@ -15,5 +15,7 @@ def materialise(values: Tree) -> Tree:
     a large one is recomputed for every element, random bits included. JAX 0.10 drops a plain
     `optimization_barrier` before that step, but not a branch on one.
     """
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        return values
     always = jax.lax.optimization_barrier(jnp.array(True))
     return jax.lax.cond(always, lambda: values, lambda: jax.tree.map(jnp.zeros_like, values))
