@@ -35,7 +35,7 @@ def fit_features(
     loading_scale: Hyperparameter = None,
     level_scale: Hyperparameter = None,
     capacity: int = 256,
-    num_warmup: int = 300,
+    num_warmup: int = 400,
     num_samples: int = 600,
     num_chains: int = 4,
     seed: int = 0,

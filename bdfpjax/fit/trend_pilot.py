@@ -17,7 +17,7 @@ from bdfpjax.infer.threads import Tick, run_side_by_side
 
 HELD_BACK_SHARE = 0.1
 # The features' head start, as a share of `num_warmup`. A pilot run lasts twice that, and its last quarter is scored.
-HEAD_START_SHARE = 0.25
+HEAD_START_SHARE = 0.2
 # How far residuals may exceed pure noise's, in size and in their strongest pattern, and still count as noise.
 NOISE_MARGIN = 1.05
 
