@@ -8,6 +8,7 @@ from bdfpjax.features.paths import FeaturePath, jump_process_log_density, simula
 from bdfpjax.features.priors import BDFP, BEP, IBP, CapacityWarning
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.features import fit_features
+from bdfpjax.fit.sampling import ConvergenceWarning
 from bdfpjax.infer.kernel import CapacityError, GibbsNUTS
 from bdfpjax.simulate import planted_panel
 
@@ -18,6 +19,7 @@ __all__ = [
     "IBP",
     "CapacityError",
     "CapacityWarning",
+    "ConvergenceWarning",
     "FeatureFit",
     "FeaturePath",
     "Features",

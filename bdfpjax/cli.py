@@ -14,7 +14,7 @@ def demo(figure: Path, seed: int) -> None:
     """Simulate a panel, fit it, print what was recovered and write a figure."""
     panel = planted_panel(seed)
     print("Simulated 24 times x 200 objects x 4 variables, with 10 features and 20% missing. Compiling and fitting...")
-    fit = fit_features(panel.y, num_samples=250, num_chains=2, seed=seed)
+    fit = fit_features(panel.y, num_chains=2, seed=seed)
     found = fit.features()
     members, alive = found.membership.values > 0.5, found.alive.values > 0.5
     overlap = panel.jaccard(members, alive)

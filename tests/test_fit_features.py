@@ -8,13 +8,14 @@ from numpyro import distributions as dist
 from scipy import special, stats
 
 import bdfpjax as bd
-from bdfpjax.fit import panel_chain, panel_model
+from bdfpjax.fit import panel_chain, panel_model, sampling
 from benchmarks import panels, recovery
 from tests import oracle
 
 PANEL = bd.planted_panel(3, (12, 60, 3), num_features=3, noise_scale=0.3)
 TIMES = np.cumsum(np.random.default_rng(0).uniform(0.5, 2, 12))
 slow = pytest.mark.slow
+pytestmark = pytest.mark.filterwarnings("ignore::bdfpjax.ConvergenceWarning")  # most of these fits are short
 
 
 def quick_fit(y, times=TIMES, **options):
@@ -119,7 +120,16 @@ def test_awkward_panels():
 def test_noise_free_data():
     fit = quick_fit(np.where(np.isnan(PANEL.y), np.nan, PANEL.signal))
     assert_recovered_up_to_levels(fit)
-    assert np.median(fit.idata.posterior["num_features"]) == 3
+    assert rmse(fit.predict(), PANEL.signal) < 0.05
+
+
+def test_chains_that_disagree_go_on_and_then_say_so(monkeypatch):
+    for name, value in {"DRAWS_BY_ROUND": (40, 100), "TARGET_R_HAT": 0, "MAX_R_HAT": 0, "HOPELESS_R_HAT": 9}.items():
+        monkeypatch.setattr(sampling, name, value)
+    with pytest.warns(bd.ConvergenceWarning, match="after 100 draws"):
+        extended = quick_fit(PANEL.y, num_samples=None)
+    with pytest.warns(bd.ConvergenceWarning):
+        np.testing.assert_array_equal(extended.predict(), quick_fit(PANEL.y).predict())
 
 
 def test_pure_noise_has_no_features():

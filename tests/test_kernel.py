@@ -171,6 +171,7 @@ def test_resuming_after_pickling_gives_the_draws_of_one_run():
         return mcmc
 
     whole, resumed = run(40).get_samples(), pickle.loads(pickle.dumps(run(20)))
+    resumed.num_warmup = 1000  # it must not go back into warm-up
     resumed.post_warmup_state = resumed.last_state
     resumed.run(resumed.last_state.rng_key, Y)
     for name, draws in resumed.get_samples().items():

@@ -37,6 +37,12 @@ def gaussian_model(prior, y=None, penalty=False):
         numpyro.factor("penalty", jnp.where(features.num_features > 3, -2.0, 0.0))
 
 
+def two_allocation_model(prior, y=None):
+    features, other = sample_features(prior), bd.IBP(0.5, times=oracle.TIMES, num_objects=3, capacity=16)
+    mean = 2 * other.unpack(numpyro.sample("other", other)).allocation().sum(-1, keepdims=True)
+    numpyro.sample("y", bd.LinearGaussian(features, numpyro.sample("noise", dist.Uniform(0.5, 1.5)), mean=mean), obs=y)
+
+
 def count_model(prior, y=None, reads_empty_slots=False):
     features = sample_features(prior)
     scale = numpyro.sample("scale", dist.Uniform(0.5, 2.0))
@@ -84,11 +90,11 @@ def test_user_likelihood_matches_importance_sampling(prior):
 @slow
 @pytest.mark.parametrize(
     ("model", "options"),
-    [(gaussian_model, {}), (count_model, {}), (count_model, {"reads_empty_slots": True})],
-    ids=["fast path", "counts", "reads empty slots"],
+    [(gaussian_model, {}), (count_model, {}), (count_model, {"reads_empty_slots": True}), (two_allocation_model, {})],
+    ids=["fast path", "counts", "reads empty slots", "two allocations"],
 )
 def test_whole_sweep_leaves_the_joint_law_alone(model, options):
-    kernel, example = bd.GibbsNUTS(model), REAL[..., None] if model is gaussian_model else COUNTS
+    kernel, example = bd.GibbsNUTS(model), COUNTS if model is count_model else REAL[..., None]
     template = kernel.init(jax.random.key(0), 0, None, ("bep", example), options)
     template = template._replace(adapt_state=template.adapt_state._replace(step_size=jnp.array(0.4)))
     unobserved = BoundModel(model, ("bep",), options)
@@ -97,7 +103,7 @@ def test_whole_sweep_leaves_the_joint_law_alone(model, options):
         trace = unobserved.run(lambda site: None, key)
         latent = {
             name: trace[name]["value"]
-            if name == "features"
+            if name in template.blocks
             else dist.biject_to(trace[name]["fn"].support).inv(trace[name]["value"])
             for name in template.z
         }
@@ -113,7 +119,7 @@ def test_whole_sweep_leaves_the_joint_law_alone(model, options):
         state, y = pair
         features = bd.Features(state.z["features"], len(oracle.TIMES), oracle.NUM_OBJECTS)
         own = {"fit": BoundModel(model, ("bep", y), options).terms(state.z)["y"].sum()}
-        for name in set(state.z) - {"features"}:
+        for name in set(state.z) - set(state.blocks):
             weights = features.filled if name == "effect" else 1
             own |= {name: (weights * state.z[name]).sum(), f"{name} squared": (state.z[name] ** 2).sum()}
         return allocation_statistics(features) | own

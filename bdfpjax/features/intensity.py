@@ -93,4 +93,6 @@ class Intensity(NamedTuple):
 
 def _log_chance_within(rate: Float[Array, ""], gaps: Float[Array, " gap"]) -> Float[Array, " gap"]:
     positive = gaps > 0  # the inner `where` keeps gradients finite at a gap of zero
-    return jnp.where(positive, jnp.log(-jnp.expm1(-rate * jnp.where(positive, gaps, 1))), -jnp.inf)
+    log_chance = jnp.log(-jnp.expm1(-rate * jnp.where(positive, gaps, 1)))
+    # Traced times cannot be checked, so a gap that runs backwards spoils the density instead.
+    return jnp.where(positive, log_chance, jnp.where(gaps == 0, -jnp.inf, jnp.nan))

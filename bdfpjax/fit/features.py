@@ -1,7 +1,6 @@
 """`fit_features`."""
 
 from contextlib import suppress
-from functools import partial
 from numbers import Integral
 from typing import Literal
 
@@ -14,10 +13,8 @@ from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.panel_chain import ChainDraws, NeedsFloat64, PanelChain
 from bdfpjax.fit.panel_input import Hyperparameter, PanelInput
 from bdfpjax.fit.panel_model import PanelModel
+from bdfpjax.fit.sampling import sample_chains
 from bdfpjax.fit.trend_pilot import choose_trend_start
-from bdfpjax.infer.threads import Tick, run_side_by_side
-
-SNAPSHOT_BYTES = 200e6
 
 
 def fit_features(
@@ -36,7 +33,7 @@ def fit_features(
     level_scale: Hyperparameter = None,
     capacity: int = 256,
     num_warmup: int = 400,
-    num_samples: int = 600,
+    num_samples: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     progress_bar: bool = True,
@@ -66,9 +63,11 @@ def fit_features(
         The number of feature slots to start with. It grows as needed.
     num_warmup, num_samples, num_chains, seed, progress_bar
         The length and number of the chains, their random seed, and whether to show their progress.
+        Without `num_samples`, each chain takes 600 draws, and up to 2,000 if that brings them to agree.
     """
-    counts = {"capacity": (capacity, 1), "num_warmup": (num_warmup, 0), "num_samples": (num_samples, 1)}
-    for name, (count, least) in (counts | {"num_chains": (num_chains, 1), "seed": (seed, 0)}).items():
+    counts = {"capacity": (capacity, 1), "num_warmup": (num_warmup, 0), "num_chains": (num_chains, 1)}
+    counts |= {"num_samples": (1 if num_samples is None else num_samples, 1), "seed": (seed, 0)}
+    for name, (count, least) in counts.items():
         if not isinstance(count, Integral) or count < least:
             raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
     paper = preset == "paper"
@@ -96,12 +95,7 @@ def fit_features(
         data = panel.working_data(given, paper)
         pilot_key, *keys = map(jax.random.key, np.random.SeedSequence(seed).generate_state(1 + num_chains))
         start = choose_trend_start(pilot_key, model, data, bool(trends), progress_bar) if consider_trends else None
-
-        def run_chain(key: jax.Array, tick: Tick) -> ChainDraws:
-            return PanelChain(key, model, data, start, tick).run(num_samples, SNAPSHOT_BYTES / num_chains)
-
-        num_sweeps = num_chains * (num_warmup + num_samples)
-        return run_side_by_side([partial(run_chain, key) for key in keys], "sampling", num_sweeps, progress_bar)
+        return sample_chains([PanelChain(key, model, data, start) for key in keys], num_samples, progress_bar)
 
     if not panel.needs_float64:
         with suppress(NeedsFloat64):

@@ -1,6 +1,5 @@
 """One chain of `fit_features`: sweeps, growth of its slots, and what it keeps."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,12 +10,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from bdfpjax.features.search import SEARCH_SHARE
 from bdfpjax.features.trends import Trends
 from bdfpjax.fit.panel_model import PanelData, PanelModel, blank_trends, move_baselines, move_trends
+from bdfpjax.infer.threads import Tick
 
 # Factors join one at a time, so that each finds the largest pattern that the others left.
 SWEEPS_PER_FACTOR = 2
 # Slots grow well before they fill, and by enough that compiling again is rare.
 GROW_AT, GROW_BY = 0.8, 4
-MAX_SNAPSHOTS = 250
+# Whenever a chain has more whole draws than memory or these bounds allow, every other one is dropped.
+MIN_SNAPSHOTS, MAX_SNAPSHOTS = 20, 300
 # The smallest noise, as a share of the data's spread, that float32 is trusted with.
 MIN_FLOAT32_NOISE = 5e-3
 # Levels this much more variable than the series themselves are too large to be features.
@@ -55,14 +56,13 @@ def _count_dominant_levels(y: Float[np.ndarray, "time variable object"]) -> int:
 class PanelChain:
     """Trends join the model at sweep `trend_start`, or never if that is None."""
 
-    def __init__(
-        self, key: PRNGKeyArray, model: PanelModel, data: PanelData, trend_start: int | None, tick: Callable[[], None]
-    ) -> None:
-        self.model, self.data, self.trend_start, self._tick = model, data, trend_start, tick
+    def __init__(self, key: PRNGKeyArray, model: PanelModel, data: PanelData, trend_start: int | None) -> None:
+        self.model, self.data, self.trend_start = model, data, trend_start
         self._state = model.start(key, data)
         self._trends: Trends | None = None
         self._num_sweeps = 0
         self._num_dominant_levels = _count_dominant_levels(np.asarray(data.y))
+        self._forget_draws()
 
     def _num_factors(self, first_sweep: int) -> int:
         """How many factors are in the model by now; after warm-up, all there are."""
@@ -88,7 +88,6 @@ class PanelChain:
             key, self._trends, trend = move_trends(key, trends, self.data, self._rest, weight, num_active)
         self._state = self._state._make((kernel, baselines, trend, key))
         self._num_sweeps += 1
-        self._tick()
         if self.data.y.dtype == np.float32 and not self.noise_scale(values).min() > MIN_FLOAT32_NOISE:
             raise NeedsFloat64
         return values
@@ -101,12 +100,6 @@ class PanelChain:
         """The latest sweep's noise, in working units."""
         by_variable = values["noise_scale"] / np.asarray(self.data.unit)
         return by_variable[:, None] / np.sqrt(np.asarray(self._state.baselines.noise_precision))
-
-    def _sweep_with_room(self) -> dict[str, np.ndarray]:
-        values = self.sweep()
-        if values["overflow"] or values["num_features"] > GROW_AT * self.model.capacity:
-            self._grow()
-        return values
 
     def _grow(self) -> None:
         def widen(by_slot: Array) -> Array:
@@ -128,22 +121,31 @@ class PanelChain:
         others = jax.tree.map(np.array, (baselines.levels, baselines.noise_precision, self._trends))
         return Snapshot(values, packed[filled], loadings[filled], *others)
 
-    def run(self, num_samples: int, snapshot_bytes: float) -> ChainDraws:
-        """Warm up and sample. If the slots ever fill, the draws so far are dropped and sampling starts again."""
-        while self._num_sweeps < self.model.num_warmup:
-            self._sweep_with_room()
-        draws: list[dict[str, np.ndarray]] = []
-        while len(draws) < num_samples:
-            values = self._sweep_with_room()
-            if values.pop("overflow"):
-                draws = []
-                continue
-            if not draws:
-                size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._snapshot(values)))
-                stride = -(-num_samples // int(np.clip(snapshot_bytes // size, 10, MAX_SNAPSHOTS)))
-                total, snapshots = np.zeros(self.data.y.shape), []
-            if len(draws) % stride == 0:
-                snapshots.append(self._snapshot(values))
-            total += self.fitted()
-            draws.append(values)
-        return ChainDraws(jax.tree.map(lambda *each: np.stack(each), *draws), total / num_samples, snapshots)
+    def _forget_draws(self) -> None:
+        self._draws: list[dict[str, np.ndarray]] = []
+        self._snapshots: list[Snapshot] = []
+        self._stride, self._total = 1, np.zeros(self.data.y.shape)
+
+    def run(self, num_samples: int, snapshot_bytes: float, tick: Tick) -> ChainDraws:
+        """Go on until there are that many draws. If the slots ever fill, those so far are dropped."""
+        while len(self._draws) < num_samples:
+            values = self.sweep()
+            tick()
+            overflow = values.pop("overflow")
+            if overflow or values["num_features"] > GROW_AT * self.model.capacity:
+                self._grow()
+            if overflow:
+                self._forget_draws()
+            elif self._num_sweeps > self.model.num_warmup:
+                self._keep(values, snapshot_bytes)
+        stacked = jax.tree.map(lambda *each: np.stack(each), *self._draws)
+        return ChainDraws(stacked, self._total / num_samples, list(self._snapshots))
+
+    def _keep(self, values: dict[str, np.ndarray], snapshot_bytes: float) -> None:
+        if len(self._draws) % self._stride == 0:
+            self._snapshots.append(self._snapshot(values))
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._snapshots[-1]))
+            if len(self._snapshots) > np.clip(snapshot_bytes // size, MIN_SNAPSHOTS, MAX_SNAPSHOTS):
+                self._snapshots, self._stride = self._snapshots[::2], 2 * self._stride
+        self._total += self.fitted()
+        self._draws.append(values)
