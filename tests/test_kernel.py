@@ -218,7 +218,7 @@ def test_two_allocations_with_scopes_a_scan_and_no_baseline_in_float64():
 @slow
 def test_planted_counts_are_recovered():
     panel = bd.planted_panel(1, (16, 100, 1), num_features=5)
-    y = np.random.default_rng(0).poisson(0.3 + np.einsum("kt,kn,k->tn", panel.alive, panel.members, [4, 6, 9, 13, 18]))
+    y = np.random.default_rng(0).poisson(0.3 + np.einsum("kt,kn,k->tn", panel.alive, panel.members, [18, 6, 15, 9, 12]))
 
     def model():
         alpha, birth_rate = (numpyro.sample(name, dist.Exponential(1)) for name in ("alpha", "birth_rate"))

@@ -120,6 +120,8 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize("proposer", PROPOSERS)
 @pytest.mark.parametrize(("likelihood", "prior"), [("gaussian", "bdfp"), pytest.param("counts", "bep", marks=slow)])
 def test_proposal(proposer, likelihood, prior):
+    if proposer is proposals.turn_inside_out:
+        prior = "bdfp"  # under the paper's BEP too few features are alive at the first time for it to act
     assert_invariant(*run(proposing(proposer), likelihood, prior))
 
 
@@ -175,10 +177,12 @@ def test_loadings_drawn_in_blocks(monkeypatch):
 @slow
 @pytest.mark.parametrize("proposer", PROPOSERS)
 def test_a_wrong_acceptance_ratio_is_caught(proposer):
-    def broken(*arguments):
-        proposal = proposer(*arguments)
-        favours_early = 0.5 * (proposal.rows[0, 0] == 0)
-        return proposal._replace(log_correction=proposal.log_correction + favours_early)
+    def broken(dice, features, *rest):
+        """Off by half a nat, in favour of more features or else of later ones."""
+        proposal = proposer(dice, features, *rest)
+        new, old = features.with_packed(proposal.rows), features.take(proposal.slots)
+        change = len(TIMES) * (new.num_features - old.num_features) + new.start[0] - old.start[0]
+        return proposal._replace(log_correction=proposal.log_correction + 0.5 * jnp.sign(change))
 
     scores, _ = run(proposing(broken), "gaussian")
     assert np.abs(list(scores.values())).max() > Z_LIMIT

@@ -29,6 +29,18 @@ class NutsResult(NamedTuple):
     diverging: Bool[Array, ""]
 
 
+@jax.custom_vjp
+def _without_nan_gradient(position: Float[Array, " coordinate"]) -> Float[Array, " coordinate"]:
+    """An allocation can leave a finite density with a NaN gradient, as a Poisson rate of zero does.
+
+    Leapfrog steps are valid under any force, so none is better than never moving.
+    """
+    return position
+
+
+_without_nan_gradient.defvjp(lambda x: (x, None), lambda _, slope: (jnp.where(jnp.isnan(slope), 0, slope),))
+
+
 def start_adaptation(
     key: PRNGKeyArray, position: Float[Array, " coordinate"], settings: NutsSettings
 ) -> hmc_util.HMCAdaptState:
@@ -54,7 +66,7 @@ def nuts_step(
     moving = inverse_mass > 0
     momentum = jnp.where(moving, to_normal(uniforms[1:]) / jnp.sqrt(inverse_mass), 0)
     kinetic = hmc_util.euclidean_kinetic_energy
-    begin, leapfrog = hmc_util.velocity_verlet(potential, kinetic)
+    begin, leapfrog = hmc_util.velocity_verlet(lambda at: potential(_without_nan_gradient(at)), kinetic)
     tree = hmc_util.build_tree(
         leapfrog,
         kinetic,
