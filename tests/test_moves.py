@@ -7,7 +7,7 @@ import pytest
 from numpyro import distributions as dist
 
 import bdfpjax as bd
-from bdfpjax.features import gaussian_scores, model_scores, refine, sweep
+from bdfpjax.features import gaussian_scores, model_scores, proposals, refine, sweep
 from bdfpjax.numerics.draws import fast_key, to_choice
 from tests.geweke import Z_LIMIT, allocation_statistics, assert_invariant, z_scores
 
@@ -146,11 +146,12 @@ def test_exchange(likelihood):
     assert_invariant(*run(exchanging, likelihood))
 
 
-def unchanged(uniforms, row, *_):
-    return row
-
-
 REFINEMENTS = {"update_members", "flip_members", "update_span"}
+
+
+def isolate(move, monkeypatch):
+    for other in REFINEMENTS - {move}:
+        monkeypatch.setattr(refine, other, lambda uniforms, row, *_: row)
 
 
 @pytest.mark.parametrize(
@@ -163,8 +164,7 @@ REFINEMENTS = {"update_members", "flip_members", "update_span"}
     ],
 )
 def test_refinement(move, likelihood, prior, monkeypatch):
-    for other in REFINEMENTS - {move}:
-        monkeypatch.setattr(refine, other, unchanged)
+    isolate(move, monkeypatch)
     assert_invariant(*run(refining, likelihood, prior))
 
 
@@ -190,15 +190,16 @@ def test_a_wrong_acceptance_ratio_is_caught(proposer):
 
 @slow
 @pytest.mark.parametrize(
-    ("name", "wrong", "likelihood"),
+    ("move", "likelihood", "name", "wrong"),
     [
-        ("accepts", lambda uniform, log_ratio: log_ratio > -jnp.inf, "coupled"),
-        ("to_choice", lambda uniforms, log_weights: to_choice(uniforms, 1.5 * log_weights), "gaussian"),
-        ("to_log_beta", lambda uniforms, first, second: jnp.log(first / (first + second)), "gaussian"),
+        ("update_members", "coupled", "accepts", lambda uniform, log_ratio: log_ratio > -jnp.inf),
+        ("update_members", "gaussian", "to_log_beta", lambda uniforms, first, second: -jnp.log1p(second / first)),
+        ("update_span", "gaussian", "to_choice", lambda uniforms, log_weights: to_choice(uniforms, 1.5 * log_weights)),
     ],
-    ids=["no correction", "greedy span", "weight not drawn"],
+    ids=["no correction", "weight not drawn", "greedy span"],
 )
-def test_a_wrong_refinement_is_caught(name, wrong, likelihood, monkeypatch):
+def test_a_wrong_refinement_is_caught(move, likelihood, name, wrong, monkeypatch):
+    isolate(move, monkeypatch)
     monkeypatch.setattr(refine, name, wrong)
-    scores, _ = run(refining, likelihood)
+    scores, _ = run(refining, likelihood, "bep")
     assert np.abs(list(scores.values())).max() > Z_LIMIT
