@@ -75,12 +75,12 @@ if __name__ == "__main__":
 
     known = {"loadings": padded(PANEL.loadings), "weight": padded(PANEL.members.mean(1)) + 1e-3, "noise_scale": 0.5}
     kernel = DiscreteHMCGibbs(NUTS(peer_model, init_strategy=init_to_value(values=known)))
-    state = kernel.init(key, 30, None, (PANEL.y,), {})
+    state = kernel.init(key, 15, None, (PANEL.y,), {})
     planted = {
         "members": padded(PANEL.members).T,
         "start": padded(PANEL.alive.argmax(1)),
         "life": padded(PANEL.alive.sum(1) - 1),
     }
     state = state._replace(z=state.z | {name: jnp.asarray(value, int) for name, value in planted.items()})
-    peer, _ = measure("DiscreteHMCGibbs", kernel, state, 30, 40)
+    peer, _ = measure("DiscreteHMCGibbs", kernel, state, 15, 25)
     print(f"A sweep is {peer / ours:.0f} times faster.")
