@@ -233,3 +233,17 @@ def test_planted_counts_are_recovered():
     features = bd.Features(mcmc.get_samples()["features"][-1], 16, 100)
     assert (panel.jaccard(np.asarray(features.members), np.asarray(features.alive)).max(1) > 0.8).all()
     assert mcmc.last_state.num_divergences == 0
+
+
+def test_another_allocation_conditions_on_the_fast_paths_loadings():
+    """Integrating them out there would leave them stale for NUTS."""
+
+    def model():
+        features, other = sample_features(), sample_features("other")
+        observe(features, mean=other.allocation().sum(-1, keepdims=True))
+
+    model = BoundModel(model, (), {})
+    values = model.start(jax.random.key(0), numpyro.infer.init_to_uniform)[0]
+    loadings = AllocationBlock(model, "features", values).blank_loadings()
+    owners = jax.eval_shape(AllocationBlock(model, "other", values).start, loadings).owners
+    assert list(loadings) == ["y"] and owners.size > SIZE * Y.shape[2]  # a term for each series, not one in all

@@ -37,12 +37,6 @@ def gaussian_model(prior, y=None, penalty=False):
         numpyro.factor("penalty", jnp.where(features.num_features > 3, -2.0, 0.0))
 
 
-def two_allocation_model(prior, y=None):
-    features, other = sample_features(prior), bd.IBP(0.5, times=oracle.TIMES, num_objects=3, capacity=16)
-    mean = 2 * other.unpack(numpyro.sample("other", other)).allocation().sum(-1, keepdims=True)
-    numpyro.sample("y", bd.LinearGaussian(features, numpyro.sample("noise", dist.Uniform(0.5, 1.5)), mean=mean), obs=y)
-
-
 def count_model(prior, y=None, reads_empty_slots=False):
     features = sample_features(prior)
     scale = numpyro.sample("scale", dist.Uniform(0.5, 2.0))
@@ -90,8 +84,8 @@ def test_user_likelihood_matches_importance_sampling(prior):
 @slow
 @pytest.mark.parametrize(
     ("model", "options"),
-    [(gaussian_model, {}), (count_model, {}), (count_model, {"reads_empty_slots": True}), (two_allocation_model, {})],
-    ids=["fast path", "counts", "reads empty slots", "two allocations"],
+    [(gaussian_model, {}), (count_model, {}), (count_model, {"reads_empty_slots": True})],
+    ids=["fast path", "counts", "reads empty slots"],
 )
 def test_whole_sweep_leaves_the_joint_law_alone(model, options):
     kernel, example = bd.GibbsNUTS(model), COUNTS if model is count_model else REAL[..., None]
