@@ -17,11 +17,13 @@ from bdfpjax.numerics.fusion import materialise
 
 
 def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
-    """A Threefry-4x32 key derived from any key: on CPU it is twice as fast as the default, and compiles no loops.
+    """A key derived from any key, of a kind that compiles no loops on CPU.
 
-    Keep it from users' distributions, since `jax.random.poisson` refuses it. Philox fails under `pmap` in JAX 0.10.
+    Keep it from users' distributions, since `jax.random.poisson` refuses it. Philox is much the faster,
+    but JAX 0.10 cannot compile it for several devices.
     """
-    return jax.random.wrap_key_data(jax.random.bits(key, (4,), jnp.uint32), impl="threefry4x32")
+    impl, size = ("philox4x32", 2) if jax.device_count() == 1 else ("threefry4x32", 4)
+    return jax.random.wrap_key_data(jax.random.bits(key, (size,), jnp.uint32), impl=impl)
 
 
 def open_uniform(key: PRNGKeyArray, *shape: int) -> Float[Array, "..."]:
