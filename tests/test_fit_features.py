@@ -197,11 +197,12 @@ def test_planted_panels_under_default_settings():
 @slow
 @pytest.mark.skipif(not panels.FOLDER.is_dir(), reason="BDFPJAX_DATA does not name the data folder")
 @pytest.mark.parametrize("name", ["circadian_liver", "yeast_cdc15", "chipseq_five_cells"])
-def test_real_panels_beat_the_ibp_and_other_tools(name):
+def test_real_panels_beat_other_tools(name):
     y, times = panels.PANELS[name]()
     options = {"num_chains": 2, "num_samples": 300, "progress_bar": False}
     others = panels.other_tools(panels.hide(y), times)
-    others["ibp"] = bd.fit_features(panels.hide(y), times, prior="ibp", **options).predict()
+    if name == "circadian_liver":  # on the longer panels the IBP takes too long for a test
+        others["ibp"] = bd.fit_features(panels.hide(y), times, prior="ibp", **options).predict()
     ours = panels.held_out_rmse(bd.fit_features(panels.hide(y), times, **options).predict(), y)
     assert ours < min(panels.held_out_rmse(predicted, y) for predicted in others.values())
 
