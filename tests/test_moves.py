@@ -8,7 +8,8 @@ from numpyro import distributions as dist
 
 import bdfpjax as bd
 from bdfpjax.features import gaussian_scores, model_scores, proposals, refine, sweep
-from bdfpjax.numerics.draws import fast_key, to_choice
+from bdfpjax.numerics.draws import to_choice
+from bdfpjax.numerics.keys import fast_key
 from tests.geweke import Z_LIMIT, allocation_statistics, assert_invariant, z_scores
 
 TIMES, NUM_OBJECTS, CAPACITY = np.array([0.3, 1.0, 1.2, 2.7, 3.0, 3.4, 3.5, 4.4, 5.0]), 4, 16

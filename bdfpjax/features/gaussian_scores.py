@@ -72,6 +72,13 @@ def begin_sweep(
     return GaussianScores(noise, scale), memory
 
 
+def _member_sum(
+    array: Float[Array, "row variable object"], members: Float[Array, "row object"]
+) -> Float[Array, "row variable"]:
+    """As a product, which on CPU is one kernel where a reduction is three."""
+    return jnp.stack([jnp.dot(*each, precision="highest") for each in zip(array, members, strict=True)])
+
+
 class _Effect(NamedTuple):
     """What some features take from the running residual."""
 
@@ -144,14 +151,14 @@ class _GaussianFocus:
     def _posterior(self, rows: Features) -> tuple[Array, Array, Array]:
         """Each row's precision and projection, the second's with the first integrated out; and their coupling."""
         scale = self.scores.loading_scale
-        members = materialise(rows.members.astype(scale.dtype))[:, None]
+        members = rows.members.astype(scale.dtype)
         weight, residual = self._span_sums(rows.start, rows.stop)
-        precision = 1 + scale**2 * (self._information(weight) * members).sum(-1)
-        projection = scale * (residual * members).sum(-1)
+        precision = 1 + scale**2 * _member_sum(self._information(weight), members)
+        projection = scale * _member_sum(residual, members)
         if rows.capacity == 1:
             return precision, projection, jnp.zeros(())
         shared = self._shared_information(rows.start, rows.stop, weight)
-        coupling = scale**2 * (shared * members[0] * members[1]).sum(-1)
+        coupling = scale**2 * _member_sum(shared[None], members[:1] * members[1:])[0]
         slope = coupling / precision[0]
         precision = jnp.stack([precision[0], jnp.maximum(precision[1] - slope * coupling, 1)])
         return precision, jnp.stack([projection[0], projection[1] - slope * projection[0]]), slope

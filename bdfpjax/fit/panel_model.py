@@ -18,7 +18,7 @@ from bdfpjax.features.priors import BDFP, BEP, IBP, FeaturePrior
 from bdfpjax.features.trends import Trends, update_trends
 from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
 from bdfpjax.infer.threads import ONE_CORE_EACH
-from bdfpjax.numerics.draws import fast_key
+from bdfpjax.numerics.keys import fast_key
 
 Panel = Float[Array, "time variable object"]
 

@@ -21,7 +21,7 @@ from bdfpjax.infer.slot_sites import Curvature, refresh_empty_slots
 from bdfpjax.infer.start import find_start
 from bdfpjax.numerics.alarms import call_if
 from bdfpjax.numerics.dependence import hoist
-from bdfpjax.numerics.draws import fast_key
+from bdfpjax.numerics.keys import fast_key
 
 
 class CapacityError(RuntimeError):

@@ -16,16 +16,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from bdfpjax.numerics.fusion import materialise
 
 
-def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
-    """A key derived from any key, of a kind that compiles no loops on CPU.
-
-    Keep it from users' distributions, since `jax.random.poisson` refuses it. Philox is much the faster,
-    but JAX 0.10 cannot compile it for several devices.
-    """
-    impl, size = ("philox4x32", 2) if jax.device_count() == 1 else ("threefry4x32", 4)
-    return jax.random.wrap_key_data(jax.random.bits(key, (size,), jnp.uint32), impl=impl)
-
-
 def open_uniform(key: PRNGKeyArray, *shape: int) -> Float[Array, "..."]:
     """Uniform draws that are never 0 or 1."""
     eps = jnp.finfo(jnp.result_type(float)).eps
