@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from bdfpjax.features.alignment import FeatureSet, jaccard
+
 
 class PlantedPanel(NamedTuple):
     """Data and the features that made them."""
@@ -19,9 +21,8 @@ class PlantedPanel(NamedTuple):
         self, members: Bool[np.ndarray, "found object"], alive: Bool[np.ndarray, "found time"]
     ) -> Float[np.ndarray, "feature found"]:
         """The overlap of each planted feature's (time, object) cells with each other feature's."""
-        shared = (self.members.astype(float) @ members.T) * (self.alive.astype(float) @ alive.T)
-        planted, found = self.members.sum(1) * self.alive.sum(1), members.sum(1) * alive.sum(1)
-        return shared / (planted[:, None] + found - shared)
+        planted = FeatureSet(self.members, self.alive, self.loadings)
+        return jaccard(planted, planted._replace(members=members, alive=alive))
 
 
 def planted_panel(

@@ -196,11 +196,19 @@ def test_a_wrong_acceptance_ratio_is_caught(proposer):
         ("update_members", "coupled", "accepts", lambda uniform, log_ratio: log_ratio > -jnp.inf),
         ("update_members", "gaussian", "to_log_beta", lambda uniforms, first, second: -jnp.log1p(second / first)),
         ("update_span", "gaussian", "to_choice", lambda uniforms, log_weights: to_choice(uniforms, 1.5 * log_weights)),
+        ("flip_members", "coupled", "open_uniform", lambda key, size: jax.random.uniform(key, (size,)) ** 2),
     ],
-    ids=["no correction", "weight not drawn", "greedy span"],
+    ids=["no correction", "weight not drawn", "greedy span", "eager flip"],
 )
 def test_a_wrong_refinement_is_caught(move, likelihood, name, wrong, monkeypatch):
     isolate(move, monkeypatch)
     monkeypatch.setattr(refine, name, wrong)
     scores, _ = run(refining, likelihood, "bep")
+    assert np.abs(list(scores.values())).max() > Z_LIMIT
+
+
+@slow
+def test_an_exchange_that_ignores_the_overlap_is_caught(monkeypatch):
+    monkeypatch.setattr(gaussian_scores._GaussianFocus, "_shared_information", lambda self, a, b, weight: 0 * weight[0])
+    scores, _ = run(exchanging, "gaussian")
     assert np.abs(list(scores.values())).max() > Z_LIMIT

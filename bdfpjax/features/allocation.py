@@ -155,6 +155,10 @@ class Features:
         """Other features on the same times and objects."""
         return replace(self, packed=packed)
 
+    def touches(self, other: "Features") -> Bool[Array, "slot other"]:
+        """Whether two spans overlap or abut."""
+        return (self.start[:, None] <= other.stop) & (other.start <= self.stop[:, None])
+
     def take(self, slots: Int[Array, " chosen"]) -> "Features":
         """The features in the given slots. Slot number `capacity` stands for none, and is always empty."""
         rows = jnp.asarray(self.packed).at[slots].get(mode="clip", wrap_negative_indices=False)

@@ -17,6 +17,7 @@ from bdfpjax.features.linear_gaussian import (
     running_sum,
     solve_loadings,
 )
+from bdfpjax.features.scores import each_span
 from bdfpjax.numerics.draws import open_uniform, to_normal
 from bdfpjax.numerics.fusion import materialise
 
@@ -70,6 +71,11 @@ def begin_sweep(
     residual -= objects_last(block.combine(drawn))
     memory = GaussianMemory(loadings.at[slots].set(drawn), running_sum(noise.weigh(residual)))
     return GaussianScores(noise, scale), memory
+
+
+def _evidence(precision: Float[Array, "*shape"], projection: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The gain in log likelihood from a standard normal coefficient, integrated out."""
+    return (projection**2 / precision - jnp.log(precision)) / 2
 
 
 def _member_sum(
@@ -145,8 +151,7 @@ class _GaussianFocus:
     def founder_scores(self, start: Int[Array, ""], stop: Int[Array, ""]) -> Float[Array, " object"]:
         weight, residual = self._span_sums(start, stop)
         scale = self.scores.loading_scale[:, None]
-        precision = 1 + scale**2 * self._information(weight)
-        return ((scale * residual) ** 2 / precision - jnp.log(precision)).sum(0) / 2
+        return _evidence(1 + scale**2 * self._information(weight), scale * residual).sum(0)
 
     def _posterior(self, rows: Features) -> tuple[Array, Array, Array]:
         """Each row's precision and projection, the second's with the first integrated out; and their coupling."""
@@ -170,8 +175,7 @@ class _GaussianFocus:
         return drawn.at[0].add(-slope * drawn[-1]), precision
 
     def _plain_evidence(self, rows: Features) -> Float[Array, ""]:
-        precision, projection, _ = self._posterior(rows)
-        return (projection**2 / precision - jnp.log(precision)).sum() / 2
+        return _evidence(*self._posterior(rows)[:2]).sum()
 
     def _centred_evidence(self, rows: Features) -> Float[Array, ""]:
         """The same less the held features' fit, from the change in the fitted panel between the spans' ends."""
@@ -189,6 +193,17 @@ class _GaussianFocus:
     def log_evidence(self, rows: Features) -> Float[Array, ""]:
         # The choice depends only on what is held, so all of one move's candidates share a constant.
         return jax.lax.cond(self.is_strong, self._centred_evidence, self._plain_evidence, rows)
+
+    def span_evidence(
+        self, row: Features, start: Int[Array, " span"], stop: Int[Array, " span"]
+    ) -> Float[Array, " span"]:
+        def all_at_once() -> Float[Array, " span"]:
+            scale, (weight, residual) = self.scores.loading_scale, self._span_sums(start, stop)
+            members = row.members[0].astype(scale.dtype)
+            precision = 1 + scale**2 * jnp.dot(self._information(weight), members, precision="highest")
+            return _evidence(precision, scale * jnp.dot(residual, members, precision="highest")).sum(1)
+
+        return jax.lax.cond(self.is_strong, lambda: each_span(self._centred_evidence, row, start, stop), all_at_once)
 
     def settle(self, rows: Features, uniforms: Float[Array, "row variable"]) -> GaussianMemory:
         drawn = self._loadings(rows, to_normal(uniforms))[0] * self.scores.loading_scale

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from bdfpjax.features.allocation import Features, pack_members, pack_rows
-from bdfpjax.features.scores import membership_choices
+from bdfpjax.features.scores import each_span, membership_choices
 
 Terms = Callable[[Int[Array, "slot column"]], Float[Array, " term"]]
 """From a packed allocation to the terms of the log density that may depend on it, its prior aside."""
@@ -79,6 +79,11 @@ class _ModelFocus:
     def log_evidence(self, rows: Features) -> Float[Array, ""]:
         total = (self._terms(rows) - self.scores.reference).sum()
         return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+    def span_evidence(
+        self, row: Features, start: Int[Array, " span"], stop: Int[Array, " span"]
+    ) -> Float[Array, " span"]:
+        return each_span(self.log_evidence, row, start, stop)
 
     def settle(self, rows: Features, uniforms: Float[Array, "row 0"]) -> None:
         return None

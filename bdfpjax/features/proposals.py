@@ -89,7 +89,7 @@ def _log_partner_chances(features: Features, slot: Int[Array, ""]) -> Float[Arra
     """
     own = features.take(slot[None])
     shared = count_bits(features.words & own.words) / jnp.maximum(jnp.minimum(features.sizes, own.sizes), 1)
-    touching = (features.start <= own.stop) & (own.start <= features.stop)
+    touching = own.touches(features)[0]
     touching |= (jnp.minimum(features.start, own.start) == 0) & (jnp.maximum(features.stop, own.stop) == own.num_times)
     weight = jnp.where(touching, 1, 0.05) * (0.1 + shared**2)
     weight *= features.filled & (jnp.arange(features.capacity) != slot)

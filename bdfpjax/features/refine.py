@@ -83,6 +83,6 @@ def update_span(
     valid = (start >= 0) & (start < stop) & (stop <= row.num_times)
     valid &= row.sizes * (stop - start).astype(float) <= max_cells
     start, stop = jnp.where(valid, start, row.start), jnp.where(valid, stop, row.stop)
-    candidates = pack_rows(start, stop, row.words)[:, None]
-    log_density = jax.lax.map(focus.log_evidence, row.with_packed(candidates)) + intensity.log_span(start, stop)
-    return row.with_packed(candidates[to_choice(uniforms[3:], jnp.where(valid, log_density, -jnp.inf))])
+    log_density = focus.span_evidence(row, start, stop) + intensity.log_span(start, stop)
+    chosen = to_choice(uniforms[3:], jnp.where(valid, log_density, -jnp.inf))
+    return row.with_packed(pack_rows(start[chosen], stop[chosen], row.words))

@@ -1,5 +1,6 @@
 """What the moves need from a likelihood."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from bdfpjax.features.allocation import Features
+from bdfpjax.features.allocation import Features, pack_rows
 
 Memory = Any
 """Whatever a likelihood carries from one move to the next, such as a residual."""
@@ -34,6 +35,11 @@ class Focus(Protocol):
     def log_evidence(self, rows: Features) -> Float[Array, ""]:
         """The log likelihood, up to a constant, with `rows` in the slots and any loadings integrated out."""
 
+    def span_evidence(
+        self, row: Features, start: Int[Array, " span"], stop: Int[Array, " span"]
+    ) -> Float[Array, " span"]:
+        """`log_evidence` of one feature with each of several spans. `each_span` is the plain way."""
+
     def settle(self, rows: Features, uniforms: Float[Array, "row value"]) -> Memory:
         """The memory once `rows` are in the slots, with whatever was integrated out drawn afresh."""
 
@@ -55,6 +61,13 @@ class Scores(Protocol):
 
     def focus(self, memory: Memory, features: Features, slots: Int[Array, " row"]) -> Focus:
         """Single out some slots."""
+
+
+def each_span(
+    log_evidence: Callable[[Features], Array], row: Features, start: Int[Array, " span"], stop: Int[Array, " span"]
+) -> Float[Array, " span"]:
+    """Score a feature with one span after another."""
+    return jax.lax.map(log_evidence, row.with_packed(pack_rows(start, stop, row.words)[:, None]))
 
 
 def add_evidence(log_ratio: Float[Array, ""], focus: Focus, new: Features, old: Features) -> Float[Array, ""]:

@@ -66,9 +66,8 @@ def _cull(key: PRNGKeyArray, features: Features, spare_large: Bool[Array, ""]) -
     share = large.sizes / large.num_objects
     spread = jnp.sqrt(share * (1 - share) / large.num_objects**0.5)
     excess = count_bits(large.words[:, None] & large.words) / large.num_objects - jnp.outer(share, share)
-    touching = (large.start[:, None] <= large.stop) & (large.start <= large.stop[:, None])
     correlated = (excess > TANGLE_Z_SCORE * jnp.outer(spread, spread)) & (jnp.outer(spread, spread) > 0)
-    tangled: Bool[Array, "slot slot"] = touching & correlated & (slots[:, None] != slots)
+    tangled: Bool[Array, "slot slot"] = large.touches(large) & correlated & (slots[:, None] != slots)
     uniforms = open_uniform(key, 1 + len(slots))
     smaller = (tangled & (cells[:, None] <= cells)).any(1) & (uniforms[1:] < 0.75)
     culled = jnp.where((uniforms[0] < 0.25) & ~spare_large, tangled.any(1), smaller)
