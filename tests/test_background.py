@@ -45,7 +45,7 @@ def worst_z(draw, step, statistics):
 
 def trend_z():
     def total(state):
-        return state.shared.term(2) + state.drift.term(2).swapaxes(1, 2)
+        return state.shared.term() + state.drift.term().swapaxes(1, 2)
 
     def draw(key):
         keys = jax.random.split(key, 3)
@@ -83,7 +83,7 @@ def test_levels_and_noise():
         keys = jax.random.split(key, 6)
         own = draw_factors(keys[0], 1, np.zeros(0), 2, 3)
         intercept = baselines.INTERCEPT_SCALE * jax.random.normal(keys[1], (2,))
-        shared = intercept[:, None] + own.term(1)[0]
+        shared = intercept[:, None] + own.term()[0]
         levels = shared + level_scale[:, None] * jax.random.normal(keys[2], (2, 3))
         lowest = (baselines.MIN_LOG_EVENNESS - baselines.LOG_EVENNESS_MEAN) / baselines.LOG_EVENNESS_SD
         log_evenness = baselines.LOG_EVENNESS_MEAN + baselines.LOG_EVENNESS_SD * jax.random.truncated_normal(

@@ -61,11 +61,11 @@ def update_levels(
     information = total / (1 + variance * total)
 
     precision = information.sum(1) + INTERCEPT_SCALE**-2
-    pull = (information * (average - state.factors.term(num_active)[0])).sum(1)
+    pull = (information * (average - state.factors.term()[0])).sum(1)
     intercept = (pull + jnp.sqrt(precision) * for_intercept) / precision
     centred = (average - intercept[:, None])[None]
     factors = update_factors(factor_key, state.factors, centred, information[None], jnp.zeros(0), num_active)
-    shared = intercept[:, None] + factors.term(num_active)[0]
+    shared = intercept[:, None] + factors.term()[0]
     own = variance * information * (average - shared) + jnp.sqrt(variance / (1 + variance * total)) * for_levels
     return state._replace(intercept=intercept, factors=factors, shared_levels=shared, levels=shared + own)
 

@@ -17,6 +17,7 @@ from bdfpjax.numerics.fusion import materialise
 # Priors, for data of unit scale and times whose typical gap is 1.
 FACTOR_DEGREES, FACTOR_SQUARES = 2, 2e-3
 SPREAD_DEGREES = 3
+STARTING_VARIANCE = 0.05
 LOG_TIMESCALE_MEAN, LOG_TIMESCALE_SD = 1.0, 1.5
 # Keeps a profile's innovations above float32's rounding.
 MAX_CORRELATION = 0.9995
@@ -34,7 +35,7 @@ class Factors(NamedTuple):
     def blank(cls, rank: int, num_times: int, num_rows: int, num_columns: int) -> "Factors":
         """Factors that add nothing yet."""
         profiles, scores = jnp.zeros((rank, num_times, num_rows)), jnp.zeros((rank, num_columns))
-        variance = jnp.full(rank, 0.05, float)
+        variance = jnp.full(rank, STARTING_VARIANCE, float)
         return cls(
             profiles,
             scores,
@@ -44,10 +45,9 @@ class Factors(NamedTuple):
             jnp.full(rank, LOG_TIMESCALE_MEAN, float),
         )
 
-    def term(self, num_active: Int[Array, ""] | int) -> Float[Array, "time row column"]:
-        """The sum of the first `num_active` factors."""
-        scores = self.scores * (jnp.arange(len(self.scores)) < num_active)[:, None]
-        return jnp.tensordot(self.profiles, scores, (0, 0), precision="highest")
+    def term(self) -> Float[Array, "time row column"]:
+        """The sum of the factors."""
+        return jnp.tensordot(self.profiles, self.scores, (0, 0), precision="highest")
 
 
 def correlations(log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]) -> Float[Array, "rank gap"]:
@@ -137,7 +137,7 @@ def update_factors(
     gaps: Float[Array, " gap"],
     num_active: Int[Array, ""] | int,
 ) -> Factors:
-    """A Gibbs sweep given `target ~ Normal(term, 1 / weight)`. Inactive factors follow their prior."""
+    """A Gibbs sweep given `target ~ Normal(term, 1 / weight)`. Inactive factors wait with scores of zero."""
     rank, num_times, num_rows = factors.profiles.shape
     if rank == 0:
         return factors
@@ -151,7 +151,7 @@ def update_factors(
     def conditional(gram: Array, projection: Array, values: Array, r: Array) -> tuple[Array, Array]:
         return gram[r, r], projection[r] - (gram[r] * values).sum(0) + gram[r, r] * values[r]
 
-    by_row = _normal_equations(weight, weighted, factors.scores * active)
+    by_row = _normal_equations(weight, weighted, factors.scores)
 
     def draw_profile(r: Int[Array, ""], profiles: Array) -> Array:
         precision, information = (each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r))
@@ -168,6 +168,8 @@ def update_factors(
         return scores.at[r].set((information + jnp.sqrt(precision) * for_scores[r]) / precision)
 
     scores = jax.lax.fori_loop(0, rank, draw_scores, factors.scores)
-    return _update_scales(
-        scale_key, factors._replace(profiles=profiles.reshape(factors.profiles.shape), scores=scores), gaps
-    )
+    factors = factors._replace(profiles=profiles.reshape(factors.profiles.shape), scores=scores)
+    factors = _update_scales(scale_key, factors, gaps)
+    # A factor that joined with a prior draw would be cancelled by the others, but only at the observed entries.
+    variance = jnp.where(active[:, 0], factors.factor_variance, STARTING_VARIANCE)
+    return factors._replace(scores=factors.scores * active, factor_variance=variance)

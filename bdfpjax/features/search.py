@@ -59,7 +59,7 @@ def _cull(key: PRNGKeyArray, features: Features, spare_large: Bool[Array, ""]) -
     """Delete features that meet in time and share far more members than chance: mostly the smaller of each pair.
 
     Tiny features go too, since they can keep an object out of the features that it belongs to,
-    and so does one that covers everything, since it may only be offsetting an intercept.
+    and so does one that holds everyone: it may only be offsetting an intercept, with a partner turned inside out.
     """
     cells, slots = jax.lax.top_k(features.num_cells, min(NUM_CULL_CANDIDATES, features.capacity))
     large = features.take(slots)
@@ -73,7 +73,7 @@ def _cull(key: PRNGKeyArray, features: Features, spare_large: Bool[Array, ""]) -
     culled = jnp.where((uniforms[0] < 0.25) & ~spare_large, tangled.any(1), smaller)
     culled &= ~spare_large | (cells <= _max_small_cells(features))
     tiny = (large.sizes <= TINY_SIZE) & (uniforms[1:] > 0.5)
-    culled |= tiny | (~spare_large & (cells > 0.9 * features.num_times * features.num_objects))
+    culled |= tiny | (~spare_large & (share > 0.9).any() & (share > 0.5))
     return features.with_packed(features.packed.at[slots].multiply(1 - culled[:, None].astype(jnp.int32)))
 
 

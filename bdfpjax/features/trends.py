@@ -37,8 +37,8 @@ def update_trends(
 ) -> tuple[Trends, Float[Array, "time variable object"]]:
     """A Gibbs sweep over the first `num_active` factors of each kind, and their new sum."""
     shared_key, drift_key = jax.random.split(key)
-    rest = target - objects_last(trends.drift.term(num_active))
+    rest = target - objects_last(trends.drift.term())
     shared = update_factors(shared_key, trends.shared, rest, weight, gaps, num_active)
-    term = shared.term(num_active)
+    term = shared.term()
     drift = update_factors(drift_key, trends.drift, objects_last(target - term), objects_last(weight), gaps, num_active)
-    return Trends(shared, drift), term + objects_last(drift.term(num_active))
+    return Trends(shared, drift), term + objects_last(drift.term())

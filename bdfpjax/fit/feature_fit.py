@@ -11,7 +11,7 @@ from scipy.optimize.elementwise import find_root
 from scipy.special import ndtr, ndtri
 
 from bdfpjax.features.alignment import align
-from bdfpjax.fit.idata import draws_dataset, to_idata
+from bdfpjax.fit.idata import numbered, to_idata
 from bdfpjax.fit.panel_chain import ChainDraws
 from bdfpjax.fit.panel_input import PanelInput, as_numbers
 from bdfpjax.fit.panel_prediction import Values, feature_set, predictive_normal
@@ -57,8 +57,7 @@ class FeatureFit:
     @cached_property
     def idata(self) -> Any:
         """The hyperparameters, `num_features` and divergences, for ArviZ."""
-        draws = draws_dataset(self._draws, "variable")
-        return to_idata({"posterior": draws.drop_vars("diverging"), "sample_stats": draws[["diverging"]]})
+        return to_idata(self._draws, "variable")
 
     def summary(self) -> Any:
         """ArviZ's table of the hyperparameters and `num_features`."""
@@ -82,9 +81,7 @@ class FeatureFit:
                 "loading": (("feature", "variable"), means.loadings),
             }
         )
-        return dataset.assign_coords(
-            {dim: np.arange(size) for dim, size in dataset.sizes.items()} | {"time": self.times}
-        )
+        return numbered(dataset.assign_coords(time=self.times))
 
     def plot(self) -> "Figure":
         """A figure of `features()`: when each is alive, its members and its loadings."""

@@ -1,11 +1,9 @@
 """`fit_features`."""
 
 from contextlib import suppress
-from numbers import Integral
 from typing import Literal
 
 import jax
-import numpy as np
 from jaxtyping import ArrayLike
 from numpyro.distributions import Distribution
 
@@ -13,8 +11,12 @@ from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.panel_chain import ChainDraws, NeedsFloat64, PanelChain
 from bdfpjax.fit.panel_input import Hyperparameter, PanelInput
 from bdfpjax.fit.panel_model import PanelModel
-from bdfpjax.fit.sampling import sample_chains
+from bdfpjax.fit.sampling import Schedule, as_count, sample_chains
 from bdfpjax.fit.trend_pilot import choose_trend_start
+
+SNAPSHOT_BYTES = 200e6
+ROUNDS = (600, 900, 1200, 1600, 2000)
+MONITORED = ("alpha", "birth_rate", "num_features")
 
 
 def fit_features(
@@ -65,11 +67,7 @@ def fit_features(
         The length and number of the chains, their random seed, and whether to show their progress.
         Without `num_samples`, each chain takes 600 draws, and up to 2,000 if that brings them to agree.
     """
-    counts = {"capacity": (capacity, 1), "num_warmup": (num_warmup, 0), "num_chains": (num_chains, 1)}
-    counts |= {"num_samples": (1 if num_samples is None else num_samples, 1), "seed": (seed, 0)}
-    for name, (count, least) in counts.items():
-        if not isinstance(count, Integral) or count < least:
-            raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
     paper = preset == "paper"
     for is_wrong, message in [
         (prior not in ("bdfp", "bep", "ibp"), f"prior must be 'bdfp', 'bep' or 'ibp', not {prior!r}."),
@@ -88,17 +86,19 @@ def fit_features(
     given |= {"truncation": truncation} if prior == "bep" else {}
     given |= {} if paper else {"level_scale": level_scale}
     vary_noise = not paper and (noise_scale is None or isinstance(noise_scale, Distribution))
-    model = PanelModel(prior, stationary, not paper, vary_noise, int(capacity), int(num_warmup))
+    model = PanelModel(prior, stationary, not paper, vary_noise, as_count("capacity", capacity, 1), schedule.num_warmup)
     consider_trends = (not paper and prior != "ibp") if trends is None else bool(trends)
 
     def run_chains() -> list[ChainDraws]:
         data = panel.working_data(given, paper)
-        pilot_key, *keys = map(jax.random.key, np.random.SeedSequence(seed).generate_state(1 + num_chains))
-        start = choose_trend_start(pilot_key, model, data, bool(trends), progress_bar) if consider_trends else None
-        return sample_chains([PanelChain(key, model, data, start) for key in keys], num_samples, progress_bar)
+        start = (
+            choose_trend_start(schedule.key(0), model, data, bool(trends), progress_bar) if consider_trends else None
+        )
+        budget = SNAPSHOT_BYTES / schedule.num_chains
+        return sample_chains(lambda key: PanelChain(key, model, data, start, budget), schedule, ROUNDS, MONITORED)
 
     if not panel.needs_float64:
         with suppress(NeedsFloat64):
-            return FeatureFit(panel, run_chains(), prior, int(seed))
+            return FeatureFit(panel, run_chains(), prior, schedule.seed)
     with jax.enable_x64():
-        return FeatureFit(panel, run_chains(), prior, int(seed))
+        return FeatureFit(panel, run_chains(), prior, schedule.seed)

@@ -56,7 +56,10 @@ def _count_dominant_levels(y: Float[np.ndarray, "time variable object"]) -> int:
 class PanelChain:
     """Trends join the model at sweep `trend_start`, or never if that is None."""
 
-    def __init__(self, key: PRNGKeyArray, model: PanelModel, data: PanelData, trend_start: int | None) -> None:
+    def __init__(
+        self, key: PRNGKeyArray, model: PanelModel, data: PanelData, trend_start: int | None, snapshot_bytes: float = 0
+    ) -> None:
+        self._snapshot_bytes = snapshot_bytes
         self.model, self.data, self.trend_start = model, data, trend_start
         self._state = model.start(key, data)
         self._trends: Trends | None = None
@@ -126,7 +129,10 @@ class PanelChain:
         self._snapshots: list[Snapshot] = []
         self._stride, self._total = 1, np.zeros(self.data.y.shape)
 
-    def run(self, num_samples: int, snapshot_bytes: float, tick: Tick) -> ChainDraws:
+    def sweeps_until(self, num_samples: int) -> int:
+        return max(self.model.num_warmup - self._num_sweeps, 0) + num_samples - len(self._draws)
+
+    def run(self, num_samples: int, tick: Tick) -> ChainDraws:
         """Go on until there are that many draws. If the slots ever fill, those so far are dropped."""
         while len(self._draws) < num_samples:
             values = self.sweep()
@@ -137,15 +143,15 @@ class PanelChain:
             if overflow:
                 self._forget_draws()
             elif self._num_sweeps > self.model.num_warmup:
-                self._keep(values, snapshot_bytes)
+                self._keep(values)
         stacked = jax.tree.map(lambda *each: np.stack(each), *self._draws)
         return ChainDraws(stacked, self._total / num_samples, list(self._snapshots))
 
-    def _keep(self, values: dict[str, np.ndarray], snapshot_bytes: float) -> None:
+    def _keep(self, values: dict[str, np.ndarray]) -> None:
         if len(self._draws) % self._stride == 0:
             self._snapshots.append(self._snapshot(values))
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._snapshots[-1]))
-            if len(self._snapshots) > np.clip(snapshot_bytes // size, MIN_SNAPSHOTS, MAX_SNAPSHOTS):
+            if len(self._snapshots) > np.clip(self._snapshot_bytes // size, MIN_SNAPSHOTS, MAX_SNAPSHOTS):
                 self._snapshots, self._stride = self._snapshots[::2], 2 * self._stride
         self._total += self.fitted()
         self._draws.append(values)

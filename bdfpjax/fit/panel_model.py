@@ -106,7 +106,8 @@ class PanelModel:
         state = kernel.sample(state, arguments, {})
         values = kernel.postprocess_fn(arguments, {})(state.z)
         signal = Features(values.pop("features"), num_times, num_objects).combine(state.loadings["y"])
-        return (state, values | {"diverging": state.diverging, "overflow": state.overflow}, objects_last(signal))
+        statistics = {name: getattr(state, name) for name in ("diverging", "overflow", "log_density")}
+        return state, values | statistics, objects_last(signal)
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)

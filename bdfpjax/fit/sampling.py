@@ -1,47 +1,105 @@
 """Running a fit's chains for as long as they need."""
 
 import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Integral
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 from numpyro.diagnostics import split_gelman_rubin
 
-from bdfpjax.fit.panel_chain import ChainDraws, PanelChain
-from bdfpjax.infer.threads import run_side_by_side
+from bdfpjax.infer.threads import Tick, run_side_by_side
 
-SNAPSHOT_BYTES = 200e6
-DRAWS_BY_ROUND = (600, 900, 1200, 1600, 2000)
-MONITORED = ("alpha", "birth_rate", "num_features")
 # Sampling goes on until R-hat is safely below the limit, unless it is too high for more draws to help.
 TARGET_R_HAT, MAX_R_HAT, HOPELESS_R_HAT = 1.025, 1.05, 1.25
+# A chain is stuck if its mean log density lies below all others' by this many nats plus this many times their range.
+STUCK_NATS, STUCK_RANGES = 10, 3
 
 
 class ConvergenceWarning(UserWarning):
     """A fit's chains disagree."""
 
 
-def _worst_r_hat(chains: list[ChainDraws]) -> tuple[float, str]:
+class Chain(Protocol):
+    def run(self, num_samples: int, tick: Tick) -> Any:
+        """Go on until there are that many draws. The result's `values` maps names to arrays of draws."""
+
+    def sweeps_until(self, num_samples: int) -> int:
+        """How many sweeps that will take."""
+
+
+class Schedule(NamedTuple):
+    """The arguments that every fit takes."""
+
+    num_warmup: int
+    num_samples: int | None
+    num_chains: int
+    seed: int
+    progress_bar: bool
+
+    def checked(self) -> "Schedule":
+        """The same, in Python's own integers."""
+        least = {"num_warmup": 0, "num_chains": 1, "seed": 0} | ({} if self.num_samples is None else {"num_samples": 1})
+        return self._replace(**{name: as_count(name, getattr(self, name), least[name]) for name in least})  # type: ignore[arg-type]
+
+    def key(self, number: int) -> PRNGKeyArray:
+        """One of the independent keys that follow from the seed."""
+        return jax.random.key(np.random.SeedSequence(self.seed).generate_state(number + 1)[-1])
+
+
+def as_count(name: str, count: Any, least: int) -> int:
+    """An integer argument, checked."""
+    if not isinstance(count, Integral) or int(count) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
+    return int(count)
+
+
+def _worst_r_hat(chains: Sequence[Mapping[str, np.ndarray]], monitored: Sequence[str]) -> tuple[float, str]:
     each = [(1.0, "")]
-    for name in set(MONITORED) & set(chains[0].values):
-        draws = np.array([chain.values[name] for chain in chains], float)
+    for name in set(monitored) & set(chains[0]):
+        draws = np.array([chain[name] for chain in chains], float)
         if draws.shape[1] >= 4 and np.ptp(draws) > 0:
-            each.append((float(split_gelman_rubin(draws / draws.max())), name))
+            with np.errstate(divide="ignore"):
+                each.append((float(split_gelman_rubin(draws / np.abs(draws).max())), name))
     return max(each)
 
 
-def sample_chains(chains: list[PanelChain], num_samples: int | None, progress_bar: bool) -> list[ChainDraws]:
-    """Exactly `num_samples` draws each, or if that is None, rounds of draws until the chains agree."""
-    done = -chains[0].model.num_warmup
-    for wanted in DRAWS_BY_ROUND if num_samples is None else [num_samples]:
-        jobs = [partial(chain.run, wanted, SNAPSHOT_BYTES / len(chains)) for chain in chains]
-        draws, done = run_side_by_side(jobs, "sampling", len(chains) * (wanted - done), progress_bar), wanted
-        r_hat, name = _worst_r_hat(draws)
-        if not TARGET_R_HAT < r_hat < HOPELESS_R_HAT:
+def _stuck_chain(chains: Sequence[Mapping[str, np.ndarray]]) -> int | None:
+    if len(chains) < 3 or "log_density" not in chains[0]:
+        return None
+    means = [chain["log_density"].mean(dtype=float) for chain in chains]
+    lowest, *others = sorted(means)
+    return means.index(lowest) if others[0] - lowest > STUCK_NATS + STUCK_RANGES * np.ptp(others) else None
+
+
+def sample_chains(
+    new_chain: Callable[[PRNGKeyArray], Chain], schedule: Schedule, rounds: Sequence[int], monitored: Sequence[str]
+) -> list[Any]:
+    """Exactly `num_samples` draws each, or if that is None, as many of `rounds` as it takes the chains to agree.
+
+    A chain that warm-up left in a mode of negligible density is replaced by a new, independent one.
+    """
+    chains = [new_chain(schedule.key(1 + number)) for number in range(schedule.num_chains)]
+    spare_keys = list(range(len(chains) + 1, len(chains) + 1 + len(chains) // 2))
+    pending = list(rounds) if schedule.num_samples is None else [schedule.num_samples]
+    while pending:
+        wanted = pending.pop(0)
+        jobs, num_sweeps = [partial(each.run, wanted) for each in chains], sum(c.sweeps_until(wanted) for c in chains)
+        draws = run_side_by_side(jobs, "sampling", num_sweeps, schedule.progress_bar)
+        values = [each.values for each in draws]
+        (r_hat, name), stuck = _worst_r_hat(values, monitored), _stuck_chain(values)
+        if stuck is not None and spare_keys:
+            chains[stuck] = new_chain(schedule.key(spare_keys.pop()))
+            pending.insert(0, wanted)
+        elif not TARGET_R_HAT < r_hat < HOPELESS_R_HAT:
             break
     if r_hat > MAX_R_HAT:
         warnings.warn(
-            f"The chains disagree: R-hat for {name} is {r_hat:.2f} after {done} draws each. Rely only on "
-            "features whose probability is near 1, and try larger num_warmup and num_samples.",
+            f"The chains disagree: R-hat for {name} is {r_hat:.2f} after {wanted} draws each. Rely only on "
+            "what they share, and try larger num_warmup and num_samples.",
             ConvergenceWarning,
             stacklevel=4,
         )

@@ -40,6 +40,8 @@ class GibbsNUTSState(NamedTuple):
     blocks: dict[str, BlockState]
     curvatures: dict[str, Curvature]
     adapt_state: HMCAdaptState
+    log_density: Float[Array, ""]
+    """Of everything that the kernel holds, just before the latest NUTS step."""
     num_steps: Int[Array, ""]
     accept_prob: Float[Array, ""]
     diverging: Bool[Array, ""]
@@ -127,6 +129,7 @@ class GibbsNUTS(MCMCKernel):
             blocks={name: AllocationBlock(model, name, values).start(loadings) for name in layout.allocations},
             curvatures={name: Curvature(jnp.ones(()), jnp.ones(())) for name in layout.slot_sites},
             adapt_state=start_adaptation(adapt_key, position, self._nuts),
+            log_density=jnp.zeros(()),
             num_steps=count,
             accept_prob=jnp.zeros(()),
             diverging=flag,
@@ -201,6 +204,7 @@ class GibbsNUTS(MCMCKernel):
             z=values | unravel(result.position),
             curvatures=jax.tree.map(partial(jnp.where, warming_up), learnt, state.curvatures),
             adapt_state=result.adapt_state,
+            log_density=sum((each.sum() for each in reference.values()), jnp.zeros(())),
             num_steps=result.num_steps,
             accept_prob=result.accept_prob,
             diverging=result.diverging,
