@@ -1,4 +1,4 @@
-"""Birth-death feature priors for NumPyro models, and one-call fits built on them."""
+"""Birth-death feature priors and reversible Markov chain priors for NumPyro models, and one-call fits built on them."""
 
 from importlib.metadata import version
 
@@ -10,21 +10,44 @@ from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.features import fit_features
 from bdfpjax.fit.sampling import ConvergenceWarning
 from bdfpjax.infer.kernel import CapacityError, GibbsNUTS
+from bdfpjax.markov.emissions.base import Emissions
+from bdfpjax.markov.emissions.correlated import CorrelatedGaussianEmissions
+from bdfpjax.markov.emissions.gaussian import GaussianEmissions
+from bdfpjax.markov.emissions.rates import NegativeBinomialEmissions, PoissonEmissions
+from bdfpjax.markov.emissions.symbols import BernoulliEmissions, CategoricalEmissions, MultinomialEmissions
+from bdfpjax.markov.hidden import HiddenMarkov
+from bdfpjax.markov.observed import MarkovChain, TransitionCounts
+from bdfpjax.markov.priors import HDP, SHGP
+from bdfpjax.markov.transitions import Transitions
 from bdfpjax.simulate import planted_panel
 
 __version__ = version("bdfpjax")
 __all__ = [
     "BDFP",
     "BEP",
+    "HDP",
     "IBP",
+    "SHGP",
+    "BernoulliEmissions",
     "CapacityError",
     "CapacityWarning",
+    "CategoricalEmissions",
     "ConvergenceWarning",
+    "CorrelatedGaussianEmissions",
+    "Emissions",
     "FeatureFit",
     "FeaturePath",
     "Features",
+    "GaussianEmissions",
     "GibbsNUTS",
+    "HiddenMarkov",
     "LinearGaussian",
+    "MarkovChain",
+    "MultinomialEmissions",
+    "NegativeBinomialEmissions",
+    "PoissonEmissions",
+    "TransitionCounts",
+    "Transitions",
     "fit_features",
     "jump_process_log_density",
     "planted_panel",

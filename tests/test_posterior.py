@@ -66,7 +66,7 @@ def test_linear_gaussian_matches_importance_sampling(prior, penalty):
     noise = np.random.default_rng(1).uniform(0.5, 1.5, len(allocations))
     log_weights = oracle.gaussian_posterior(allocations, REAL, noise)[0] - 2.0 * penalty * (reference["count"] > 3)
     mcmc = run(gaussian_model, prior, REAL[..., None], penalty)
-    assert bool(mcmc.last_state.loadings) != penalty, "the fast path is for the model without the penalty"
+    assert bool(mcmc.last_state.latents) != penalty, "the fast path is for the model without the penalty"
     oracle.assert_matches(log_weights, reference | {"noise": noise}, mcmc.get_samples())
 
 

@@ -1,7 +1,6 @@
 """A feature allocation over time, packed into one integer array."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,11 @@ import numpyro
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bdfpjax.numerics.fusion import materialise
+from bdfpjax.numerics.slots import SlotPlate
 
 # Words of 24 bits survive a trip through float32.
 WORD_BITS = 24
 BLOCK_SLOTS = 32
-SLOT_OWNER = "bdfpjax_slot_owner"
 
 
 def num_words(num_objects: int) -> int:
@@ -149,7 +148,7 @@ class Features:
 
     def plate(self, name: str = "slot", dim: int | None = None) -> numpyro.plate:
         """A NumPyro plate for sites that have one value for each slot."""
-        return _SlotPlate(self, name, dim)
+        return SlotPlate(self.packed, name, self.capacity, dim)
 
     def with_packed(self, packed: Int[Array, "..."]) -> "Features":
         """Other features on the same times and objects."""
@@ -180,16 +179,3 @@ def pack_rows(
     words = jnp.broadcast_to(words, (*start.shape, words.shape[-1]))
     rows = jnp.concatenate([start[..., None], stop[..., None], words], axis=-1, dtype=jnp.int32)
     return jnp.where((filled & (start < stop))[..., None], rows, 0)
-
-
-class _SlotPlate(numpyro.plate):
-    """Marks its sites with the allocation that they belong to and their slot axis."""
-
-    def __init__(self, features: Features, name: str, dim: int | None) -> None:
-        self._packed = features.packed
-        super().__init__(name, features.capacity, dim=dim)
-
-    def process_message(self, msg: dict[str, Any]) -> None:
-        super().process_message(msg)
-        if msg["type"] == "sample":
-            msg.setdefault(SLOT_OWNER, []).append((self._packed, self.dim))

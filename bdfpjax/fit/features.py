@@ -91,10 +91,8 @@ def fit_features(
 
     def run_chains() -> list[ChainDraws]:
         data = panel.working_data(given, paper)
-        start = (
-            choose_trend_start(schedule.key(0), model, data, bool(trends), progress_bar) if consider_trends else None
-        )
-        budget = SNAPSHOT_BYTES / schedule.num_chains
+        key, budget = schedule.key(0), SNAPSHOT_BYTES / schedule.num_chains
+        start = choose_trend_start(key, model, data, bool(trends), progress_bar) if consider_trends else None
         return sample_chains(lambda key: PanelChain(key, model, data, start, budget), schedule, ROUNDS, MONITORED)
 
     if not panel.needs_float64:

@@ -111,7 +111,7 @@ class PanelChain:
         kernel = self._state.kernel
         kernel = kernel._replace(
             z=kernel.z | {"features": widen(kernel.z["features"])},
-            loadings=jax.tree.map(widen, kernel.loadings),
+            latents=jax.tree.map(widen, kernel.latents),
             overflow=jax.device_put(np.False_),
         )
         self._state = self._state._replace(kernel=kernel)
@@ -119,7 +119,7 @@ class PanelChain:
 
     def _snapshot(self, values: dict[str, np.ndarray]) -> Snapshot:
         kernel, baselines = self._state.kernel, self._state.baselines
-        packed, loadings = np.asarray(kernel.z["features"]), np.asarray(kernel.loadings["y"])
+        packed, loadings = np.asarray(kernel.z["features"]), np.asarray(kernel.latents["y"])
         filled = packed.any(1)
         others = jax.tree.map(np.array, (baselines.levels, baselines.noise_precision, self._trends))
         return Snapshot(values, packed[filled], loadings[filled], *others)

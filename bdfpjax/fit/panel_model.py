@@ -84,7 +84,7 @@ class PanelModel:
         numpyro.sample("y", likelihood, obs=objects_last(data.y))
 
     def _kernel(self) -> GibbsNUTS:
-        return GibbsNUTS(self, init_strategy=init_to_feasible, on_overflow="record").for_warmup(self.num_warmup)
+        return GibbsNUTS(self, init_strategy=init_to_feasible, on_fault="record").for_warmup(self.num_warmup)
 
     @partial(jax.jit, static_argnums=0)
     def start(self, key: PRNGKeyArray, data: PanelData) -> PanelState:
@@ -105,7 +105,7 @@ class PanelModel:
         kernel, (num_times, _, num_objects) = self._kernel(), arguments[0].y.shape
         state = kernel.sample(state, arguments, {})
         values = kernel.postprocess_fn(arguments, {})(state.z)
-        signal = Features(values.pop("features"), num_times, num_objects).combine(state.loadings["y"])
+        signal = Features(values.pop("features"), num_times, num_objects).combine(state.latents["y"])
         statistics = {name: getattr(state, name) for name in ("diverging", "overflow", "log_density")}
         return state, values | statistics, objects_last(signal)
 

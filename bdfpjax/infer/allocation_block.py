@@ -54,11 +54,11 @@ class AllocationBlock:
         plain = site["is_observed"] and site["scale"] is None and jnp.ndim(site["value"]) == 3
         return plain and same_axes and seen.packed is self.features.packed
 
-    def _model_terms(self, loadings: dict[str, Array]) -> model_scores.Terms:
-        """Other blocks' loadings are conditioned on: integrating them out here would leave them stale."""
+    def _model_terms(self, latents: dict[str, Array]) -> model_scores.Terms:
+        """Other blocks' loadings and paths are conditioned on: integrating them out here would leave them stale."""
 
         def terms(packed: Array) -> Array:
-            by_site = self.model.terms(self.values | {self.name: packed}, loadings)
+            by_site = self.model.terms(self.values | {self.name: packed}, latents)
             return jnp.concatenate([jnp.zeros(1), *(by_site[other] for other in self.readers)])
 
         return hoist(terms, self.features.packed)
@@ -69,20 +69,20 @@ class AllocationBlock:
             return {}
         return {self.gaussian: jnp.zeros((self.features.capacity, jnp.shape(self.trace[self.gaussian]["value"])[-1]))}
 
-    def start(self, loadings: dict[str, Array]) -> BlockState:
-        owners = None if self.gaussian else model_scores.find_owners(self._model_terms(loadings), self.features)
+    def start(self, latents: dict[str, Array]) -> BlockState:
+        owners = None if self.gaussian else model_scores.find_owners(self._model_terms(latents), self.features)
         return BlockState(owners, jnp.array(search.MIN_ROUNDS, jnp.int32))
 
     def _scores(
-        self, key: PRNGKeyArray, state: BlockState, loadings: dict[str, Array], wanted: Features
+        self, key: PRNGKeyArray, state: BlockState, latents: dict[str, Array], wanted: Features
     ) -> tuple[Scores, sweep.Chain]:
         """Scores, and a chain that starts from `wanted` unless the model rules that out."""
         if self.gaussian is not None:
-            site, own = self.trace[self.gaussian], loadings[self.gaussian]
+            site, own = self.trace[self.gaussian], latents[self.gaussian]
             scores, memory = gaussian_scores.begin_sweep(key, site["fn"], site["value"], wanted, own)
             return scores, sweep.Chain(wanted, memory)
         assert state.owners is not None
-        terms = self._model_terms(loadings)
+        terms = self._model_terms(latents)
         reference, at_wanted = jax.lax.map(terms, jnp.stack([self.features.packed, wanted.packed]))
         packed = jnp.where(jnp.isfinite(at_wanted).all(), wanted.packed, self.features.packed)
         chain = sweep.Chain(wanted.with_packed(packed), None)
@@ -92,7 +92,7 @@ class AllocationBlock:
         self,
         key: PRNGKeyArray,
         state: BlockState,
-        loadings: dict[str, Array],
+        latents: dict[str, Array],
         iteration: Int[Array, ""],
         num_warmup: Int[Array, ""],
     ) -> tuple[Features, BlockState, dict[str, Array], Bool[Array, ""]]:
@@ -100,10 +100,10 @@ class AllocationBlock:
         keys = jax.random.split(key, 5)
         plan = search.plan_sweep(keys[0], self.features, state.num_rounds, iteration, num_warmup)
         intensity = self.prior.intensity()
-        scores, chain = self._scores(keys[1], state, loadings, plan.features)
+        scores, chain = self._scores(keys[1], state, latents, plan.features)
         chain, was_full = sweep.restructure(keys[2], chain, intensity, scores, plan.num_rounds, plan.max_features)
         chain = sweep.refine_each(keys[3], chain, intensity, scores, *plan.extra_visits(chain.features))
         chain = sweep.exchange_members(keys[4], chain, intensity, scores, plan.num_pairs)
         if self.gaussian is not None:
-            loadings = loadings | {self.gaussian: chain.memory.loadings}
-        return chain.features, state._replace(num_rounds=plan.num_rounds), loadings, was_full
+            latents = latents | {self.gaussian: chain.memory.loadings}
+        return chain.features, state._replace(num_rounds=plan.num_rounds), latents, was_full

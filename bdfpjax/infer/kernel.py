@@ -1,5 +1,6 @@
 """The `GibbsNUTS` kernel."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -13,15 +14,21 @@ from numpyro.infer.hmc_util import HMCAdaptState
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
-from bdfpjax.features.allocation import Features
 from bdfpjax.infer.allocation_block import AllocationBlock, BlockState
-from bdfpjax.infer.model import BoundModel, Layout, Values, is_latent, total_change
+from bdfpjax.infer.markov_block import MarkovState, Opened
+from bdfpjax.infer.model import BoundModel, Values, is_latent, total_change, trace_terms
 from bdfpjax.infer.nuts import NutsSettings, nuts_step, start_adaptation
-from bdfpjax.infer.slot_sites import Curvature, refresh_empty_slots
+from bdfpjax.infer.plan import Plan
+from bdfpjax.infer.slot_sites import Curvature, Occupancy, refresh_empty_slots
 from bdfpjax.infer.start import find_start
 from bdfpjax.numerics.alarms import call_if
-from bdfpjax.numerics.dependence import hoist
+from bdfpjax.numerics.dependence import depends_on_argument, hoist
 from bdfpjax.numerics.keys import fast_key
+
+_UNCOLLAPSED = (
+    "Site {name!r} is left to plain NUTS, which is exact but far slower. The custom moves need its weights to be read "
+    "by just one HiddenMarkov, MarkovChain or TransitionCounts, observed, and outside any plate, mask or scale."
+)
 
 
 class CapacityError(RuntimeError):
@@ -35,13 +42,16 @@ class GibbsNUTSState(NamedTuple):
     num_warmup: Int[Array, ""]
     """Kept here so that a resumed run cannot fall back into warm-up."""
     z: Values
-    loadings: dict[str, Float[Array, "slot variable"]]
-    """The current loadings of each `LinearGaussian` site that is on the fast path."""
+    latents: Values
+    """By likelihood: the loadings of a `LinearGaussian` on the fast path, or the path of a `HiddenMarkov`."""
     blocks: dict[str, BlockState]
+    chains: dict[str, MarkovState]
+    num_states: Int[Array, ""]
+    """How many states of the model's Markov chains are in use."""
     curvatures: dict[str, Curvature]
     adapt_state: HMCAdaptState
     log_density: Float[Array, ""]
-    """Of everything that the kernel holds, just before the latest NUTS step."""
+    """Just before the latest NUTS step, without the sites of any Markov chain."""
     num_steps: Int[Array, ""]
     accept_prob: Float[Array, ""]
     diverging: Bool[Array, ""]
@@ -49,6 +59,8 @@ class GibbsNUTSState(NamedTuple):
     """Since warm-up ended, those in thinned-out sweeps included."""
     overflow: Bool[Array, ""]
     """Whether the slots have ever all been in use since warm-up ended."""
+    unsound: Bool[Array, ""]
+    """Whether a hidden Markov likelihood has ever been NaN, or zero in every state."""
     rng_key: PRNGKeyArray
 
 
@@ -60,7 +72,7 @@ def _raise_overflow(name: str, capacity: int) -> None:
 
 
 class GibbsNUTS(MCMCKernel):
-    """Custom moves for the sites with a `BDFP`, `BEP` or `IBP` prior, and NUTS for the continuous sites.
+    """Custom moves for feature allocations and Markov chains, and NUTS for the other continuous sites.
 
     Parameters
     ----------
@@ -68,9 +80,14 @@ class GibbsNUTS(MCMCKernel):
         A NumPyro model. Any likelihood may read the allocation.
     target_accept_prob, max_tree_depth, init_strategy
         As for `numpyro.infer.NUTS`.
-    on_overflow
-        What to do if the slots fill after warm-up: stop the run with an error, or only set the
-        `overflow` field, for code that grows `capacity` itself.
+    on_fault
+        What to do if feature slots fill after warm-up, or a hidden Markov likelihood turns NaN: stop the run with
+        an error, or only set the `overflow` or `unsound` field, for code that deals with it itself.
+
+    Attributes
+    ----------
+    last_good_state
+        After a run that a NaN likelihood stopped, the state before that sweep.
     """
 
     sample_field = "z"
@@ -83,11 +100,12 @@ class GibbsNUTS(MCMCKernel):
         target_accept_prob: float = 0.8,
         max_tree_depth: int = 10,
         init_strategy: Callable[..., Any] = init_to_uniform,
-        on_overflow: Literal["raise", "record"] = "raise",
+        on_fault: Literal["raise", "record"] = "raise",
     ) -> None:
-        if on_overflow not in ("raise", "record"):
-            raise ValueError(f"on_overflow must be 'raise' or 'record', not {on_overflow!r}.")
-        self.model, self._init_strategy, self._on_overflow = model, init_strategy, on_overflow
+        if on_fault not in ("raise", "record"):
+            raise ValueError(f"on_fault must be 'raise' or 'record', not {on_fault!r}.")
+        self.model, self._init_strategy, self._on_fault = model, init_strategy, on_fault
+        self.last_good_state: GibbsNUTSState | None = None
         self._nuts = NutsSettings(0, target_accept_prob, max_tree_depth)
 
     def for_warmup(self, num_warmup: int) -> "GibbsNUTS":
@@ -114,102 +132,156 @@ class GibbsNUTS(MCMCKernel):
 
     def _start(self, model: BoundModel, key: PRNGKeyArray, given: Values) -> tuple[GibbsNUTSState, Values]:
         key, start_key, adapt_key = jax.random.split(key, 3)
-        zeros, layout = model.outline(self._init_strategy)
-        loadings: dict[str, Array] = {}
-        for name in layout.allocations:
-            loadings |= AllocationBlock(model, name, zeros).blank_loadings()
-        values, finite = find_start(start_key, model, self._init_strategy, given, loadings)
-        position = ravel_pytree({name: values[name] for name in layout.continuous})[0].astype(float)
+        plan, latents, chains = Plan.of(model, self._init_strategy), {}, {}
+        for name in plan.uncollapsed:
+            warnings.warn(_UNCOLLAPSED.format(name=name), stacklevel=2)
+        for name in plan.allocations:
+            latents |= AllocationBlock(model, name, plan.zeros).blank_loadings()
+        values, finite = find_start(start_key, model, plan, self._init_strategy, given, latents)
+        size = sum(values[name].size for name in plan.continuous)
+        for block in plan.chains:
+            chains[block.weights], path = block.start(model.trace(values))
+            latents, size = latents | path, size + block.num_coordinates(model.trace(values))
         count, flag = jnp.zeros((), int), jnp.array(False)
         state = GibbsNUTSState(
             i=count,
             num_warmup=count + self._nuts.num_warmup,
             z=values,
-            loadings=loadings,
-            blocks={name: AllocationBlock(model, name, values).start(loadings) for name in layout.allocations},
-            curvatures={name: Curvature(jnp.ones(()), jnp.ones(())) for name in layout.slot_sites},
-            adapt_state=start_adaptation(adapt_key, position, self._nuts),
+            latents=latents,
+            blocks={name: AllocationBlock(model, name, values).start(latents) for name in plan.allocations},
+            chains=chains,
+            num_states=count,
+            curvatures={name: Curvature(jnp.ones(()), jnp.ones(())) for name in plan.slot_sites},
+            adapt_state=start_adaptation(adapt_key, jnp.zeros(size), self._nuts),
             log_density=jnp.zeros(()),
             num_steps=count,
             accept_prob=jnp.zeros(()),
             diverging=flag,
             num_divergences=count,
             overflow=flag,
+            unsound=flag,
             rng_key=key,
         )
         # Weak types would make the second sweep compile again.
-        return state._replace(adapt_state=jax.tree.map(lambda x: x.astype(x.dtype), state.adapt_state)), finite
+        strong = jax.tree.map(lambda x: x.astype(x.dtype), (state.adapt_state, state.z))
+        return state._replace(adapt_state=strong[0], z=strong[1]), finite
 
     def sample(
         self, state: GibbsNUTSState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any] | None
     ) -> GibbsNUTSState:
-        """One sweep: each allocation's moves, then NUTS."""
+        """One sweep: each allocation's moves, then each Markov chain's, around one step of NUTS."""
         sweep = partial(self._sweep, BoundModel(self.model, model_args, model_kwargs or {}))
-        return sweep(state) if is_prng_key(state.rng_key) else jax.vmap(sweep)(state)
+        if is_prng_key(state.rng_key):
+            return sweep(state)
+        # The chains share their clock, so that what is done only in some sweeps is not done in all.
+        axes = GibbsNUTSState(*(None if name in ("i", "num_warmup") else 0 for name in state._fields))  # type: ignore[arg-type]
+        return jax.vmap(sweep, (axes,))(state._replace(i=state.i[0], num_warmup=state.num_warmup[0]))
 
-    def _sweep(self, model: BoundModel, state: GibbsNUTSState) -> GibbsNUTSState:
-        _, layout = model.outline(self._init_strategy)
+    def _sweep(self, model: BoundModel, before: GibbsNUTSState) -> GibbsNUTSState:
+        plan, state = Plan.of(model, self._init_strategy), before
         next_key, refresh_key, key = jax.random.split(state.rng_key, 3)
-        nuts_key, *block_keys = jax.random.split(fast_key(key), 1 + len(layout.allocations))
-        warming_up = state.i < state.num_warmup
+        keys = iter(jax.random.split(fast_key(key), 1 + len(plan.allocations) + 2 * len(plan.chains)))
 
-        if layout.slot_sites:
-            allocations = _allocations(model, state.z, layout)
-            values = refresh_empty_slots(refresh_key, model, state.z, state.loadings, layout.slot_sites, allocations)
+        if plan.slot_sites:
+            occupancy = _occupancy(model, state)
+            # No path has been drawn before the first sweep, so no state is known to be empty.
+            occupancy |= {name: jnp.where(state.i == 0, 1, occupancy[name]) for name in state.chains}
+            values = refresh_empty_slots(refresh_key, model, state.z, state.latents, plan.slot_sites, occupancy)
             state = state._replace(z=values)
-        for name, block_key in zip(layout.allocations, block_keys, strict=True):
-            block = AllocationBlock(model, name, state.z)
-            features, block_state, loadings, was_full = block.update(
-                block_key, state.blocks[name], state.loadings, state.i, state.num_warmup
+        for name in plan.allocations:
+            state = self._move_allocation(next(keys), AllocationBlock(model, name, state.z), state)
+        opened = {}
+        for block in plan.chains:
+            name, clock = block.weights, (state.i, state.num_warmup)
+            opened[name], values, path = block.open(
+                next(keys), model.trace(state.z), state.chains[name], state.latents, *clock
             )
-            overflow = was_full & ~warming_up
-            if self._on_overflow == "raise":
-                call_if(overflow, partial(_raise_overflow, name, features.capacity))
+            chains, unsound = state.chains | {name: opened[name].state}, ~opened[name].sound
             state = state._replace(
-                z=state.z | {name: features.packed},
-                loadings=loadings,
-                blocks=state.blocks | {name: block_state},
-                overflow=state.overflow | overflow,
+                z=state.z | values, latents=state.latents | path, chains=chains, unsound=state.unsound | unsound
             )
-        if layout.continuous:
-            state = self._move_continuous(nuts_key, model, layout, state, warming_up)
-        return state._replace(i=state.i + 1, rng_key=next_key)
+            if self._on_fault == "raise" and block.hidden:
+                call_if(unsound, partial(self._raise_unsound, block.likelihood), before)
+        if plan.continuous or plan.chains:
+            state, coordinates = self._move_continuous(next(keys), model, plan, state, opened)
+            for block in plan.chains:
+                own = opened[block.weights], coordinates[block.weights]
+                state = state._replace(z=state.z | block.close(next(keys), model.trace(state.z), state.latents, *own))
+        num_states = sum(((chain.visits > 0).sum() for chain in state.chains.values()), jnp.zeros((), int))
+        return state._replace(i=state.i + 1, num_states=num_states, rng_key=next_key)
+
+    def _raise_unsound(self, site: str, before: GibbsNUTSState) -> None:
+        self.last_good_state = before
+        raise FloatingPointError(
+            unsound_message(site, int(before.i)) + " The kernel's last_good_state holds the one before."
+        )
+
+    def _move_allocation(self, key: PRNGKeyArray, block: AllocationBlock, state: GibbsNUTSState) -> GibbsNUTSState:
+        features, own, latents, was_full = block.update(
+            key, state.blocks[block.name], state.latents, state.i, state.num_warmup
+        )
+        overflow = was_full & (state.i >= state.num_warmup)
+        if self._on_fault == "raise":
+            call_if(overflow, partial(_raise_overflow, block.name, features.capacity))
+        return state._replace(
+            z=state.z | {block.name: features.packed},
+            latents=latents,
+            blocks=state.blocks | {block.name: own},
+            overflow=state.overflow | overflow,
+        )
 
     def _move_continuous(
-        self, key: PRNGKeyArray, model: BoundModel, layout: Layout, state: GibbsNUTSState, warming_up: Array
-    ) -> GibbsNUTSState:
-        values, allocations = state.z, _allocations(model, state.z, layout)
-        position, unravel = ravel_pytree({name: values[name] for name in layout.continuous})
-        terms = hoist(lambda position: model.terms(values | unravel(position), state.loadings), position)
-        reference = terms(position)
-        inverse_mass = {name: jnp.full_like(values[name], jnp.nan) for name in layout.continuous} | {
-            name: state.curvatures[name].inverse_mass(allocations[slot.owner], slot, values[name])
-            for name, slot in layout.slot_sites.items()
+        self, key: PRNGKeyArray, model: BoundModel, plan: Plan, state: GibbsNUTSState, opened: dict[str, Opened]
+    ) -> tuple[GibbsNUTSState, Values]:
+        """NUTS on the continuous sites and the open blocks' coordinates, which are returned beside the state."""
+        values, occupancy, warming_up = state.z, _occupancy(model, state), state.i < state.num_warmup
+        moving = {
+            block.weights: block.moving(model.trace(values), opened[block.weights]) * 1.0 for block in plan.chains
+        }
+        sites = {name: values[name] for name in plan.continuous}
+        position, unravel = ravel_pytree((sites, jax.tree.map(jnp.zeros_like, moving)))
+
+        def all_terms(position: Float[Array, " coordinate"]) -> dict[str, Array]:
+            sites, coordinates = unravel(position)
+            trace, replaced = model.trace(values | sites), {}
+            for block in plan.chains:
+                replaced |= block.terms(trace, state.latents, opened[block.weights], coordinates[block.weights])
+            return trace_terms(trace, values | sites, state.latents, replaced)
+
+        terms = hoist(all_terms, position)
+        reference, varies = terms(position), depends_on_argument(terms, position)
+        inverse_mass = {name: jnp.full_like(value, jnp.nan) for name, value in sites.items()} | {
+            name: state.curvatures[name].inverse_mass(occupancy[slot.owner], slot, values[name])
+            for name, slot in plan.slot_sites.items()
         }
         result = nuts_step(
             key,
-            lambda position: -total_change(terms(position), reference),
+            lambda position: (
+                -total_change({name: each for name, each in terms(position).items() if varies[name]}, reference)
+            ),
             position,
-            ravel_pytree(inverse_mass)[0],
+            ravel_pytree((inverse_mass, moving))[0],
             state.adapt_state,
             jnp.where(warming_up, state.i, self._nuts.num_warmup),
             self._nuts,
         )
-        gradients = unravel(result.gradient)
+        (sites, coordinates), gradients = unravel(result.position), unravel(result.gradient)[0]
         learnt = {
-            name: state.curvatures[name].learn(allocations[slot.owner], slot, gradients[name])
-            for name, slot in layout.slot_sites.items()
+            name: state.curvatures[name].learn(occupancy[slot.owner], slot, gradients[name])
+            for name, slot in plan.slot_sites.items()
         }
-        return state._replace(
-            z=values | unravel(result.position),
+        collapsed = [name for block in plan.chains for name in (*block.owned, block.likelihood)]
+        state = state._replace(
+            z=values | sites,
             curvatures=jax.tree.map(partial(jnp.where, warming_up), learnt, state.curvatures),
             adapt_state=result.adapt_state,
-            log_density=sum((each.sum() for each in reference.values()), jnp.zeros(())),
+            log_density=sum((each.sum() for name, each in reference.items() if name not in collapsed), jnp.zeros(())),
             num_steps=result.num_steps,
             accept_prob=result.accept_prob,
             diverging=result.diverging,
             num_divergences=state.num_divergences + (result.diverging & ~warming_up),
         )
+        return state, coordinates
 
     def postprocess_fn(
         self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any] | None
@@ -225,6 +297,7 @@ class GibbsNUTS(MCMCKernel):
     def get_diagnostics_str(self, state: GibbsNUTSState) -> str:
         """The text beside the progress bar."""
         counts = [f"{(jax.device_get(state.z[name])[:, 1] > 0).sum()} in {name!r}" for name in state.blocks]
+        counts += [f"{state.num_states} states"] * bool(state.chains)
         return ", ".join([*counts, f"{state.num_steps} NUTS steps"])
 
 
@@ -235,6 +308,12 @@ def _raise_no_start(name: str) -> None:
     )
 
 
-def _allocations(model: BoundModel, values: Values, layout: Layout) -> dict[str, Features]:
-    trace = model.trace(values)
-    return {name: trace[name]["fn"].unpack(values[name]) for name in layout.allocations}
+def unsound_message(site: str, sweep: int) -> str:
+    """What to tell the user when the `unsound` field is first set."""
+    return f"In sweep {sweep}, the likelihood of some step of site {site!r} was NaN, or zero in every state."
+
+
+def _occupancy(model: BoundModel, state: GibbsNUTSState) -> dict[str, Occupancy]:
+    trace = model.trace(state.z)
+    of_features = {name: trace[name]["fn"].unpack(state.z[name]).num_cells for name in state.blocks}
+    return of_features | {name: chain.visits for name, chain in state.chains.items()}

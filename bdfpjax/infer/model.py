@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro import handlers
 from numpyro.distributions import Distribution, ExpandedDistribution, Independent, MaskedDistribution, biject_to
 
-from bdfpjax.features.allocation import SLOT_OWNER
 from bdfpjax.features.priors import FeaturePrior
+from bdfpjax.markov.priors import HDP, SHGP
+from bdfpjax.numerics.slots import SLOT_OWNER
 
 Site = dict[str, Any]
 Trace = dict[str, Site]
@@ -20,7 +21,7 @@ Values = dict[str, Array]
 
 
 class SlotSite(NamedTuple):
-    """A site under `features.plate()`."""
+    """A site under `features.plate()` or `transitions.plate()`."""
 
     owner: str
     axis: int
@@ -29,10 +30,12 @@ class SlotSite(NamedTuple):
 
 @dataclass
 class Layout:
-    """Which update each latent site gets."""
+    """The latent sites by kind."""
 
     allocations: list[str] = field(default_factory=list)
     continuous: list[str] = field(default_factory=list)
+    chains: list[str] = field(default_factory=list)
+    """The continuous sites that hold one Markov chain's weights."""
     slot_sites: dict[str, SlotSite] = field(default_factory=dict)
 
 
@@ -122,9 +125,11 @@ class BoundModel:
                 continue
             values[name] = jnp.asarray(biject_to(site["fn"].support).inv(site["value"]), float)
             layout.continuous.append(name)
+            if type(site["fn"]) in (SHGP, HDP) and site["scale"] is None and jnp.ndim(site["value"]) == 1:
+                layout.chains.append(name)
             # Any other site under such a plate is valid as an ordinary NUTS site.
             for packed, dim in site.get(SLOT_OWNER, [])[:1]:
-                for owner in (owner for owner in layout.allocations if trace[owner]["value"] is packed):
+                for owner in (owner for owner in layout.allocations + layout.chains if trace[owner]["value"] is packed):
                     layout.slot_sites[name] = SlotSite(owner, len(site["fn"].batch_shape) + dim)
         return values, layout
 
@@ -139,9 +144,9 @@ class BoundModel:
 
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(values)), layouts[0]
 
-    def terms(self, values: Values, loadings: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """Each site's terms. A `LinearGaussian` site named in `loadings` is scored jointly with them."""
-        return trace_terms(self.trace(values), values, loadings)
+    def terms(self, values: Values, latents: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """Each site's terms. A likelihood named in `latents` is scored jointly with them: its loadings or its path."""
+        return trace_terms(self.trace(values), values, latents)
 
 
 def constrain(site: Site, latent: Array) -> Array:
@@ -150,14 +155,17 @@ def constrain(site: Site, latent: Array) -> Array:
     return latent if support.is_discrete else biject_to(support)(latent)
 
 
-def trace_terms(trace: Trace, values: Values, loadings: Mapping[str, Array] | None = None) -> dict[str, Array]:
-    """See `BoundModel.terms`."""
-    return {
-        name: site["fn"].joint_terms(site["value"], loadings[name])
-        if loadings and name in loadings
+def trace_terms(
+    trace: Trace, values: Values, latents: Mapping[str, Array] | None = None, replaced: dict[str, Array] | None = None
+) -> dict[str, Array]:
+    """See `BoundModel.terms`. The sites in `replaced` get those terms instead."""
+    replaced = replaced or {}
+    return replaced | {
+        name: site["fn"].joint_terms(site["value"], latents[name])
+        if latents and name in latents
         else site_terms(site, values.get(name))
         for name, site in trace.items()
-        if site["type"] == "sample"
+        if site["type"] == "sample" and name not in replaced
     }
 
 

@@ -1,4 +1,4 @@
-"""Sites under `features.plate()`: drawn from the prior while a slot is empty, moved by NUTS while it is filled."""
+"""Sites under a plate of features or states: drawn from the prior while a slot is empty, moved by NUTS while it is filled."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import biject_to
 
-from bdfpjax.features.allocation import Features
 from bdfpjax.infer.model import BoundModel, Site, SlotSite, Trace, Values, constrain, total_change, trace_terms
 from bdfpjax.numerics.draws import accepts, open_uniform
+
+Occupancy = Float[Array, " slot"]
+"""How much data each slot holds: a feature's members times its lifetime, or a state's steps."""
 
 # The weight of the newest sweep in the running estimates of curvature.
 LEARNING_RATE = 0.05
@@ -24,9 +26,9 @@ def refresh_empty_slots(
     key: PRNGKeyArray,
     model: BoundModel,
     values: Values,
-    loadings: dict[str, Array],
+    latents: dict[str, Array],
     slot_sites: dict[str, SlotSite],
-    allocations: dict[str, Features],
+    occupancy: dict[str, Occupancy],
 ) -> Values:
     """Redraw the empty slots' values from the prior, ready for the next birth.
 
@@ -41,9 +43,11 @@ def refresh_empty_slots(
             try:
                 draw = site["fn"].sample(site["kwargs"]["rng_key"])
             except NotImplementedError as error:
-                raise ValueError(f"Site {name!r} is under features.plate(), so it needs a proper prior.") from error
+                raise ValueError(
+                    f"Site {name!r} has a value for each slot or state, so it needs a proper prior."
+                ) from error
             draw = biject_to(site["fn"].support).inv(draw)
-            empty = _along(~allocations[slot_sites[name].owner].filled, slot_sites[name], draw)
+            empty = _along(occupancy[slot_sites[name].owner] == 0, slot_sites[name], draw)
             # A draw that underflowed to the edge of the support is passed over.
             proposed[name] = jnp.where(empty & jnp.isfinite(draw), draw, values[name])
         return constrain(site, proposed[name])
@@ -55,19 +59,19 @@ def refresh_empty_slots(
             log_prob = fn.log_prob(value)
             jacobian = biject_to(fn.support).log_abs_det_jacobian(values[name], value)
             log_prob += jacobian.reshape(*log_prob.shape, -1).sum(-1)
-            terms[name] = jnp.where(_along(allocations[slot.owner].filled, slot, log_prob), 0, log_prob)
+            terms[name] = jnp.where(_along(occupancy[slot.owner] > 0, slot, log_prob), 0, log_prob)
         return terms
 
     model.run(choose, draw_key)
     new, old = model.trace(proposed), model.trace(values)
-    log_ratio = total_change(trace_terms(new, proposed, loadings), trace_terms(old, values, loadings))
+    log_ratio = total_change(trace_terms(new, proposed, latents), trace_terms(old, values, latents))
     log_ratio -= total_change(log_proposal(new, proposed), log_proposal(old, values))
     keep = accepts(open_uniform(accept_key), log_ratio)
     return values | {name: jnp.where(keep, proposed[name], values[name]) for name in slot_sites}
 
 
 class Curvature(NamedTuple):
-    """A slot value's posterior precision, modelled as `prior + per_cell * (members x times alive)`.
+    """A slot value's posterior precision, modelled as `prior + per_cell * occupancy`.
 
     A mass matrix learnt slot by slot could not follow a slot that fills and empties. These two numbers are
     learnt in warm-up instead, from squared gradients, whose mean is the precision.
@@ -76,12 +80,12 @@ class Curvature(NamedTuple):
     prior: Float[Array, ""]
     per_cell: Float[Array, ""]
 
-    def inverse_mass(self, features: Features, slot: SlotSite, like: Array) -> Array:
+    def inverse_mass(self, occupancy: Occupancy, slot: SlotSite, like: Array) -> Array:
         """Zero for empty slots, which hides them from NUTS."""
-        return _along(features.filled / (self.prior + self.per_cell * features.num_cells), slot, like)
+        return _along((occupancy > 0) / (self.prior + self.per_cell * occupancy), slot, like)
 
-    def learn(self, features: Features, slot: SlotSite, gradient: Array) -> "Curvature":
-        cells = _along(features.num_cells, slot, gradient)
+    def learn(self, occupancy: Occupancy, slot: SlotSite, gradient: Array) -> "Curvature":
+        cells = _along(occupancy, slot, gradient)
         prior = jnp.mean(gradient**2, where=cells == 0)
         per_cell = jnp.sum(gradient**2, where=cells > 0) / cells.sum()
 

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import pack_members, pack_rows
 from bdfpjax.features.priors import IBP, FeaturePrior
-from bdfpjax.infer.model import BoundModel, Values
+from bdfpjax.infer.model import BoundModel, Values, trace_terms
+from bdfpjax.infer.plan import Plan
 
 MAX_ATTEMPTS = 100
 
@@ -23,7 +24,7 @@ def _cover(prior: FeaturePrior) -> Int[Array, "slot column"]:
 
 
 def find_start(
-    key: PRNGKeyArray, model: BoundModel, init_strategy: Callable[..., Any], given: Values, loadings: dict[str, Array]
+    key: PRNGKeyArray, model: BoundModel, plan: Plan, init_strategy: Callable[..., Any], given: Values, loadings: Values
 ) -> tuple[Values, dict[str, Bool[Array, ""]]]:
     """Values, and whether each site's density is finite there.
 
@@ -32,18 +33,19 @@ def find_start(
     """
 
     def attempt(number: Int[Array, ""]) -> tuple[Array, Values, dict[str, Array]]:
-        values, layout = model.start(jax.random.fold_in(key, number), init_strategy)
+        values = model.start(jax.random.fold_in(key, number), init_strategy)[0]
         trace = model.trace(values)
-        for name in layout.allocations:
+        for name in plan.allocations:
             values[name] = jnp.where(number % 2 == 1, _cover(trace[name]["fn"]), values[name])
+        for block in plan.chains:
+            values |= block.starting_values(trace)
         if unknown := set(given) - set(values):
             raise ValueError(f"init_params names {sorted(unknown)}, which are not latent sites of the model.")
         values |= {name: jnp.asarray(value, values[name].dtype) for name, value in given.items()}
-        return (
-            number + 1,
-            values,
-            {name: jnp.isfinite(terms).all() for name, terms in model.terms(values, loadings).items()},
-        )
+        trace = model.trace(values)
+        replaced = {name: terms for block in plan.chains for name, terms in block.starting_terms(trace).items()}
+        terms = trace_terms(trace, values, loadings, replaced)
+        return number + 1, values, {name: jnp.isfinite(each).all() for name, each in terms.items()}
 
     def keep_trying(carry: tuple[Array, Values, dict[str, Array]]) -> Array:
         return (carry[0] < MAX_ATTEMPTS) & ~jnp.array(list(carry[2].values())).all()

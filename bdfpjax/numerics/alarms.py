@@ -1,19 +1,20 @@
 """Reports from inside compiled code."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
 
-def call_if(condition: Bool[ArrayLike, "..."], report: Callable[..., None], *values: ArrayLike) -> None:
+def call_if(condition: Bool[ArrayLike, "..."], report: Callable[..., None], *values: Any) -> None:
     """Call `report(*values)` on the host if any of `condition` holds.
 
     A loop that runs at most once, unlike `lax.cond`, still skips the host under `vmap`.
     """
 
-    def report_if_set(is_set: Array, *values: Array) -> None:
+    def report_if_set(is_set: Array, *values: Any) -> None:
         if is_set:
             report(*values)
 

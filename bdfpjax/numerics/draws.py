@@ -62,21 +62,37 @@ def to_log_beta(
     return jnp.where(term < second, jnp.log(uniforms) / (first + term), 0).sum()
 
 
-def gamma(key: PRNGKeyArray, shape: Float[Array, " draw"]) -> Float[Array, " draw"]:
-    """Unit-rate gamma draws by Marsaglia and Tsang's method, all at once: `jax.random.gamma` loops over them on CPU."""
+def log_gamma_parts(key: PRNGKeyArray, shape: Float[Array, "*shape"]) -> tuple[Array, Array]:
+    """Logs of a `Gamma(shape + 1)` draw and of a uniform; the first plus the second over `shape` is a log-gamma draw.
+
+    Marsaglia and Tsang's method, on all entries at once: `jax.random.gamma` loops over them on CPU.
+    """
     offset = shape + 2 / 3
 
     def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         number, drawn = carry
-        uniforms = open_uniform(jax.random.fold_in(key, number), 3, len(shape))
-        normal = to_normal(uniforms[0])
-        cube = (1 + normal / jnp.sqrt(9 * offset)) ** 3
-        fresh = (drawn < 0) & accepts(uniforms[1], normal**2 / 2 + offset * (1 - cube + jnp.log(cube)))
-        # The method draws with shape + 1, and the last factor takes the 1 away.
-        return number + 1, jnp.where(fresh, offset * cube * uniforms[2] ** (1 / shape), drawn)
+        uniforms = open_uniform(jax.random.fold_in(key, number), 2, *shape.shape)
+        step = to_normal(uniforms[0]) / jnp.sqrt(9 * offset)
+        # The series avoids a cancellation that would spoil float32 at large shapes.
+        series = step**4 * (-1 / 4 + step * (1 / 5 + step * (-1 / 6 + step / 7)))
+        remainder = jnp.where(jnp.abs(step) < 0.02, series, jnp.log1p(step) - step + step**2 / 2 - step**3 / 3)
+        fresh = (drawn == -jnp.inf) & accepts(uniforms[1], 3 * offset * remainder)
+        return number + 1, jnp.where(fresh, jnp.log(offset) + 3 * jnp.log1p(step), drawn)
 
-    pending = jnp.where(jnp.isfinite(shape) & (shape > 0), -1.0, jnp.nan).astype(shape.dtype)
-    return jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), attempt, (jnp.array(0), pending))[1]
+    pending = jnp.where(jnp.isfinite(shape) & (shape >= 0), -jnp.inf, jnp.nan).astype(float)
+    drawn = jax.lax.while_loop(lambda carry: (carry[1] == -jnp.inf).any(), attempt, (jnp.array(1), pending))[1]
+    return drawn, jnp.log(open_uniform(jax.random.fold_in(key, 0), *shape.shape))
+
+
+def log_gamma(key: PRNGKeyArray, shape: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Logs of unit-rate gamma draws."""
+    boosted, log_uniform = log_gamma_parts(key, shape)
+    return boosted + log_uniform / shape
+
+
+def gamma(key: PRNGKeyArray, shape: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Unit-rate gamma draws."""
+    return jnp.exp(log_gamma(key, shape))
 
 
 def accepts(uniform: Float[Array, "*shape"], log_ratio: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:

@@ -1,0 +1,1 @@
+"""Reversible Markov chains and hidden Markov models: priors, likelihoods, moves and kinetics."""

@@ -1,0 +1,1 @@
+"""What each state emits: priors on the parameters, their likelihoods and their updates."""
