@@ -55,7 +55,7 @@ def trend_z():
     def step(key, pair):
         data_key, key = jax.random.split(key)
         y = noisy(data_key, total(pair[0]))
-        return trends.update_trends(key, pair[0], y, WEIGHT, GAPS, 2)[0], y
+        return trends.update_trends(key, pair[0], y, WEIGHT, GAPS, 3)[0], y
 
     def statistics(pair):
         state, y = pair

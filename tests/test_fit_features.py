@@ -124,8 +124,9 @@ def test_noise_free_data():
 
 
 def test_chains_that_disagree_go_on_and_then_say_so(monkeypatch):
-    for name, value in {"DRAWS_BY_ROUND": (40, 100), "TARGET_R_HAT": 0, "MAX_R_HAT": 0, "HOPELESS_R_HAT": 9}.items():
+    for name, value in {"TARGET_R_HAT": 0, "MAX_R_HAT": 0, "HOPELESS_R_HAT": 9}.items():
         monkeypatch.setattr(sampling, name, value)
+    monkeypatch.setattr("bdfpjax.fit.features.ROUNDS", (40, 100))
     with pytest.warns(bd.ConvergenceWarning, match="after 100 draws"):
         extended = quick_fit(PANEL.y, num_samples=None)
     with pytest.warns(bd.ConvergenceWarning):

@@ -4,7 +4,9 @@ A sweep opens the block, which draws the path and integrates out J. NUTS then mo
 with the model's other sites, and closing the block draws whatever was integrated out.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -35,15 +37,14 @@ STARTING_BIAS = -12.0
 class MarkovState(NamedTuple):
     visits: Float[Array, " state"]
     typical: whitening.Typical
-    whitener: Float[Array, "coordinate coordinate"] | None
-    """Kept between sweeps where the counts never change."""
+    unwhitener: Float[Array, "coordinate coordinate"] | None
 
 
 class Opened(NamedTuple):
     state: MarkovState
     counts: Counts
     point: Point
-    whitener: Float[Array, "coordinate coordinate"]
+    unwhiten: Callable[[Float[Array, " coordinate"]], Float[Array, " coordinate"]]
     log_alpha: Float[Array, ""]
     sound: Bool[Array, ""]
     """False if some step's likelihood was NaN, or zero in every state."""
@@ -167,13 +168,9 @@ class MarkovBlock:
             likelihood.transitions.log_law,
         )
 
-        def whole() -> tuple[paths.Path, Array]:
-            table = evidence.table()
-            return paths.draw_path(keys[0], law, table, starts), jnp.isfinite(table.max(0)).all()
-
         path, sound = jax.lax.cond(
             iteration % WHOLE_PATH_EVERY == 0,
-            whole,
+            lambda: paths.draw_path(keys[0], law, evidence.table(), starts),
             lambda: paths.update_path(keys[0], law, lambda part: family.table(parameters, part), data, starts, path),
         )
         counts = Counts.of_path(path, starts, prior.num_states)
@@ -211,14 +208,19 @@ class MarkovBlock:
         typical = whitening.Typical(
             *jnp.where(learning, jnp.stack(whitening.Typical.of(prior, point.log_weights)), jnp.stack(state.typical))
         )
-        if self.hidden:
-            whitener = whitening.whitener(prior, counts, typical)
+        root = partial(whitening.precision_root, prior, counts, typical)
+        if state.unwhitener is None:
+            state, unwhiten = MarkovState(counts.visits, typical, None), partial(whitening.unwhiten, root())
         else:
-            stale = learning & (iteration % REWHITEN_EVERY == 0)
-            whitener = jax.lax.cond(stale, lambda: whitening.whitener(prior, counts, typical), lambda: state.whitener)
-        state = MarkovState(counts.visits, typical, None if self.hidden else whitener)
+            # The counts never change, so it pays to keep the inverse.
+            stale, kept = learning & (iteration % REWHITEN_EVERY == 0), state.unwhitener
+            inverse = jax.lax.cond(stale, lambda: whitening.unwhiten(root(), jnp.eye(len(kept))), lambda: kept)
+            state, unwhiten = (
+                MarkovState(counts.visits, typical, inverse),
+                partial(jnp.dot, inverse, precision="highest"),
+            )
         point = point._replace(log_weights=Pooling.of(prior, counts).pool(point.log_weights))
-        return Opened(state, counts, point, whitener, jnp.log(prior.alpha), sound), values, own
+        return Opened(state, counts, point, unwhiten, jnp.log(prior.alpha), sound), values, own
 
     def moving(self, trace: Trace, opened: Opened) -> Bool[Array, " coordinate"]:
         """Which of the block's coordinates NUTS should move. They start at zero and have unit scale."""
@@ -226,7 +228,7 @@ class MarkovBlock:
 
     def _point(self, trace: Trace, opened: Opened, coordinates: Float[Array, " coordinate"]) -> Point:
         prior, (log_weights, log_u) = trace[self.weights]["fn"], opened.point
-        change = jnp.dot(opened.whitener, coordinates, precision="highest")
+        change = opened.unwhiten(coordinates)
         # The data pin down `alpha · w · w`, so `alpha` moves along that ridge. The shear keeps volume.
         shear = 0 if prior.normalised else (jnp.log(prior.alpha) - opened.log_alpha) / 2
         log_u += change[len(log_weights) :] if prior.edges.reversible else 0

@@ -1,4 +1,4 @@
-"""Sites under a plate of features or states: drawn from the prior while a slot is empty, moved by NUTS while it is filled."""
+"""Sites under a plate of features or states: drawn from the prior while a slot is empty, else moved by NUTS."""
 
 from typing import NamedTuple
 

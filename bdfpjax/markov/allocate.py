@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from bdfpjax.markov.counts import Counts, previous_states
 from bdfpjax.markov.paths import Path
 from bdfpjax.numerics.draws import open_uniform
+from bdfpjax.numerics.fusion import materialise
 
 PSEUDO_COUNT = 0.2
 # Limits that keep the odds finite. They change only the proposal, whose probability is still exact.
@@ -54,9 +55,10 @@ class Allocator(NamedTuple):
             chances[:, second] / chances[:, first], (counts.first[second] + 1) / (counts.first[first] + 1)
         )
         leaving = jnp.append(chances[second] / chances[first], 1)
+        entering, leaving = materialise((jnp.log(entering), jnp.log(leaving)))
         goes_on = jnp.roll(region.continues, -1)
-        log_odds += jnp.where(region.continues, 0, jnp.log(entering)[region.before])
-        log_odds += jnp.where(goes_on, 0, jnp.log(leaving)[region.after])
+        log_odds += jnp.where(region.continues, 0, entering[region.before])
+        log_odds += jnp.where(goes_on, 0, leaving[region.after])
         own = jnp.exp(jnp.clip(jnp.nan_to_num(log_odds), -MAX_LOG_ODDS, MAX_LOG_ODDS))
         within = jnp.maximum(chances[region.pair][:, region.pair], FORBIDDEN_CHANCE**2)
 

@@ -143,7 +143,7 @@ class HiddenMarkov(SequenceDistribution):
     def sample_path(self, key: PRNGKeyArray, y: ArrayLike) -> Int[Array, "*step"]:
         """An exact draw of the path, given the data."""
         law, table, starts = self._problem(y)
-        return self.sequences.lay_out(draw_path(fast_key(key), law, table.T, starts))
+        return self.sequences.lay_out(draw_path(fast_key(key), law, table.T, starts)[0])
 
     @jax.jit
     def predict(self, y: ArrayLike) -> Float[Array, "..."]:

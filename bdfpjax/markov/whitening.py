@@ -51,7 +51,7 @@ def _precision(prior: TransitionPrior, counts: Counts, typical: Typical) -> Floa
 
     on_diagonal, first = jnp.diag(jnp.diag(firmness)), prior.stationary_start * counts.first
     ties = firmness - on_diagonal + jnp.diag((firmness - on_diagonal).sum(1))
-    # An edge's flux splits evenly between its directions, so it holds the ratio of their `u` with a quarter of its count.
+    # An edge's count splits evenly between its directions, so a quarter of it holds the ratio of their `u`.
     links = jnp.block([[crossings / 4, first[:, None]], [first, jnp.zeros(1)]]) * (1 - jnp.eye(len(first) + 1))
     powers = exits(prior, counts)
     of_u = jnp.diag(links.sum(1) + (2 * powers + 0.1) / (powers.sum() + 1)) - links
@@ -61,11 +61,13 @@ def _precision(prior: TransitionPrior, counts: Counts, typical: Typical) -> Floa
     )
 
 
-def whitener(prior: TransitionPrior, counts: Counts, typical: Typical) -> Float[Array, "coordinate coordinate"]:
-    """The matrix that takes coordinates of unit scale to changes in a point."""
+def precision_root(prior: TransitionPrior, counts: Counts, typical: Typical) -> Float[Array, "coordinate coordinate"]:
+    """The Cholesky factor of the mass matrix."""
     in_play, precision = moving(prior, counts), _precision(prior, counts, typical)
-    identity = jnp.eye(len(in_play))
     precision += 32 * jnp.finfo(precision.dtype).eps * jnp.diag(jnp.diag(precision))
-    return solve_triangular(
-        jnp.linalg.cholesky(jnp.where(in_play[:, None] & in_play, precision, identity)), identity, lower=True
-    ).T
+    return jnp.linalg.cholesky(jnp.where(in_play[:, None] & in_play, precision, jnp.eye(len(in_play))))
+
+
+def unwhiten(root: Float[Array, "coordinate coordinate"], unit: Float[Array, "coordinate *more"]) -> Array:
+    """From coordinates of unit scale to changes in a point."""
+    return solve_triangular(root, unit, lower=True, trans=1)

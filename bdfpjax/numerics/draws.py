@@ -5,7 +5,7 @@ draws one array of uniforms and turns it into whatever it needs with these funct
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from itertools import accumulate
 
@@ -44,11 +44,16 @@ def to_choice(uniforms: Float[Array, " option"], log_weights: Float[Array, " opt
     return jnp.argmax(log_weights - jnp.log(-jnp.log(uniforms))).astype(jnp.int32)
 
 
+def to_share(uniforms: Float[Array, " draw"], weights: Iterable[Float[Array, " draw"]]) -> Int[Array, " draw"]:
+    """For each draw, an option in proportion to its weight. The options are written out, so that they fuse."""
+    *below, total = accumulate(weights)
+    return sum(((uniforms * total > bound).astype(jnp.int32) for bound in below), jnp.zeros(uniforms.shape, jnp.int32))
+
+
 def to_category(uniforms: Float[Array, " draw"], log_weights: Float[Array, "option draw"]) -> Int[Array, " draw"]:
-    """One index for each column of `log_weights`, for a handful of options."""
+    """The same from log weights."""
     top = reduce(jnp.maximum, log_weights)
-    *below, total = accumulate(jnp.exp(row - top) for row in log_weights)
-    return sum(((uniforms * total > bound).astype(jnp.int32) for bound in below), jnp.zeros((), jnp.int32))
+    return to_share(uniforms, (jnp.exp(row - top) for row in log_weights))
 
 
 def to_log_beta(

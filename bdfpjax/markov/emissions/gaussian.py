@@ -22,6 +22,7 @@ from bdfpjax.markov.emissions.base import (
 )
 from bdfpjax.markov.paths import Data, Path
 from bdfpjax.numerics.draws import log_gamma, open_uniform, to_normal
+from bdfpjax.numerics.fusion import materialise
 from bdfpjax.numerics.gammas import LOG_2, log_gamma_density
 
 LOG_2PI = math.log(2 * math.pi)
@@ -114,14 +115,15 @@ class GaussianEmissions(EmissionPrior):
             return -known * (log_scale + half_precision * ((y - loc) ** 2 + blur))
 
         loc, log_scale = jnp.split(parameters.T[..., None], 2)
-        return sum_over_channels(term, loc, log_scale, jnp.exp(-2 * log_scale) / 2, *jnp.split(data, 3))
+        loc, log_scale, half_precision = materialise((loc, log_scale, jnp.exp(-2 * log_scale) / 2))
+        return sum_over_channels(term, loc, log_scale, half_precision, *jnp.split(data, 3))
 
     def _centre(self, data: Data, path: Path, num_states: int, loc_weight: ArrayLike) -> tuple[Array, ...]:
         """By state: the counts, the posterior's weight and loc, and the blur; and each step's distance from its loc."""
         (y, known, _), (total, count, blur) = jnp.split(data, 3), jnp.split(sum_by_state(data, path, num_states), 3, 1)
         weight = loc_weight + count
         loc = (loc_weight * self.loc + total) / weight
-        return count, weight, loc, blur, known * (y - loc.T.at[:, path].get(mode="clip"))
+        return count, weight, loc, blur, known * (y - materialise(loc.T).at[:, path].get(mode="clip"))
 
     def posterior(self, data: Data, path: Path, num_states: int) -> Posterior:
         count, weight, loc, blur, deviation = self._centre(data, path, num_states, self.loc_weight)
