@@ -6,16 +6,22 @@ from bdfpjax.features.allocation import Features
 from bdfpjax.features.linear_gaussian import LinearGaussian
 from bdfpjax.features.paths import FeaturePath, jump_process_log_density, simulate_beta_process, simulate_jump_process
 from bdfpjax.features.priors import BDFP, BEP, IBP, CapacityWarning
+from bdfpjax.fit.chain import fit_chain
+from bdfpjax.fit.chain_fit import ChainFit
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.features import fit_features
+from bdfpjax.fit.hmm import fit_hmm
+from bdfpjax.fit.hmm_fit import HMMFit
 from bdfpjax.fit.sampling import ConvergenceWarning
 from bdfpjax.infer.kernel import CapacityError, GibbsNUTS
+from bdfpjax.markov.checks import EquilibriumWarning
 from bdfpjax.markov.emissions.base import Emissions
 from bdfpjax.markov.emissions.correlated import CorrelatedGaussianEmissions
 from bdfpjax.markov.emissions.gaussian import GaussianEmissions
 from bdfpjax.markov.emissions.rates import NegativeBinomialEmissions, PoissonEmissions
 from bdfpjax.markov.emissions.symbols import BernoulliEmissions, CategoricalEmissions, MultinomialEmissions
 from bdfpjax.markov.hidden import HiddenMarkov
+from bdfpjax.markov.kinetics import Kinetics
 from bdfpjax.markov.observed import MarkovChain, TransitionCounts
 from bdfpjax.markov.priors import HDP, SHGP
 from bdfpjax.markov.transitions import Transitions
@@ -32,15 +38,19 @@ __all__ = [
     "CapacityError",
     "CapacityWarning",
     "CategoricalEmissions",
+    "ChainFit",
     "ConvergenceWarning",
     "CorrelatedGaussianEmissions",
     "Emissions",
+    "EquilibriumWarning",
     "FeatureFit",
     "FeaturePath",
     "Features",
     "GaussianEmissions",
     "GibbsNUTS",
+    "HMMFit",
     "HiddenMarkov",
+    "Kinetics",
     "LinearGaussian",
     "MarkovChain",
     "MultinomialEmissions",
@@ -48,7 +58,9 @@ __all__ = [
     "PoissonEmissions",
     "TransitionCounts",
     "Transitions",
+    "fit_chain",
     "fit_features",
+    "fit_hmm",
     "jump_process_log_density",
     "planted_panel",
     "simulate_beta_process",

@@ -21,7 +21,7 @@ DEFAULT_CAPACITY = 64
 
 
 class CapacityWarning(UserWarning):
-    """A draw from a prior had more features than slots."""
+    """A draw from a prior had more features than slots, or a fit used every state that it was given."""
 
 
 class _PackedFeatures(constraints.Constraint):

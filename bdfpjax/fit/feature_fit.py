@@ -11,9 +11,10 @@ from scipy.optimize.elementwise import find_root
 from scipy.special import ndtr, ndtri
 
 from bdfpjax.features.alignment import align
+from bdfpjax.fit.arguments import as_numbers
 from bdfpjax.fit.idata import numbered, to_idata
 from bdfpjax.fit.panel_chain import ChainDraws
-from bdfpjax.fit.panel_input import PanelInput, as_numbers
+from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.panel_prediction import Values, feature_set, predictive_normal
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ import jax
 from jaxtyping import ArrayLike
 from numpyro.distributions import Distribution
 
+from bdfpjax.fit.arguments import Hyperparameter, as_count, check_choice
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.panel_chain import ChainDraws, NeedsFloat64, PanelChain
-from bdfpjax.fit.panel_input import Hyperparameter, PanelInput
+from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.panel_model import PanelModel
-from bdfpjax.fit.sampling import Schedule, as_count, sample_chains
+from bdfpjax.fit.sampling import Schedule, sample_chains
 from bdfpjax.fit.trend_pilot import choose_trend_start
 
 SNAPSHOT_BYTES = 200e6
@@ -68,10 +69,10 @@ def fit_features(
         Without `num_samples`, each chain takes 600 draws, and up to 2,000 if that brings them to agree.
     """
     schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
+    check_choice("prior", prior, "bdfp", "bep", "ibp")
+    check_choice("preset", preset, None, "paper")
     paper = preset == "paper"
     for is_wrong, message in [
-        (prior not in ("bdfp", "bep", "ibp"), f"prior must be 'bdfp', 'bep' or 'ibp', not {prior!r}."),
-        (preset not in (None, "paper"), f"preset must be None or 'paper', not {preset!r}."),
         (prior == "bep" and truncation is None, "prior='bep' needs truncation, its births per unit of time."),
         (prior != "bep" and (truncation is not None or not stationary), "truncation and stationary need prior='bep'."),
         (prior == "ibp" and birth_rate is not None, "prior='ibp' has no birth_rate."),

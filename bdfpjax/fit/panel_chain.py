@@ -136,7 +136,7 @@ class PanelChain:
         """Go on until there are that many draws. If the slots ever fill, those so far are dropped."""
         while len(self._draws) < num_samples:
             values = self.sweep()
-            tick()
+            tick(1)
             overflow = values.pop("overflow")
             if overflow or values["num_features"] > GROW_AT * self.model.capacity:
                 self._grow()

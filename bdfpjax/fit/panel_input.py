@@ -1,34 +1,17 @@
 """Checks on what `fit_features` is given, and its conversion to working units."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Float, Int
 from numpyro.distributions import Distribution, Gamma, LogNormal, TransformedDistribution, constraints
 from numpyro.distributions.transforms import AffineTransform
 
+from bdfpjax.fit.arguments import Hyperparameter, as_array, as_hyperparameter, as_numbers
 from bdfpjax.fit.panel_model import PanelData
-
-Hyperparameter: TypeAlias = Distribution | ArrayLike | None
 
 # The default prior's bound on the noise, as a share of the data's spread. Noise-free data would send it to zero.
 MIN_NOISE = 1e-3
-
-
-def as_numbers(name: str, array: ArrayLike, allow_missing: bool) -> np.ndarray:
-    """A float64 copy, with masked entries as NaN. An impossible entry is an error that gives its index."""
-    if np.ma.asarray(array).dtype.kind not in "biufO":
-        raise ValueError(f"{name} must hold real numbers, not {np.asarray(array).dtype}.")
-    numbers = np.ma.filled(np.ma.array(array, np.float64, copy=True), np.nan)
-    impossible = np.isinf(numbers) if allow_missing else ~np.isfinite(numbers)
-    if impossible.any():
-        index = np.argwhere(impossible)[0]
-        advice = " Use NaN for a missing value." if allow_missing else ""
-        raise ValueError(f"{name}{index.tolist()} is {numbers[tuple(index)]}.{advice}")
-    return numbers
 
 
 def _first_positive(*candidates: np.ndarray) -> np.ndarray:
@@ -110,49 +93,30 @@ class PanelInput:
         }
         # The paper has one noise scale for all variables.
         noise_unit = self.unit.min() if paper else self.unit
-        floor = AffineTransform(_array(MIN_NOISE * noise_unit), _array(1), constraints.positive)
+        floor = AffineTransform(as_array(MIN_NOISE * noise_unit), as_array(1), constraints.positive)
         defaults = {
             "alpha": _gamma(),
             "birth_rate": _gamma() if paper else _log_normal(guesses["birth_rate"], 2),
             "noise_scale": TransformedDistribution(_log_normal(noise_unit / 2, 1.5), floor, validate_args=False),
-            "loading_scale": _array(1) if paper else _log_normal(self.unit, 0.75),
+            "loading_scale": as_array(1) if paper else _log_normal(self.unit, 0.75),
             "level_scale": _log_normal(self.unit / 2, 1.5),
         }
         return PanelData(
-            _array(np.swapaxes((self.y - self.centre) / self.unit, 1, 2)),
-            _array(self.unit),
-            _array(self.times - self.origin),
-            _array(self.typical_gap),
+            as_array(np.swapaxes((self.y - self.centre) / self.unit, 1, 2)),
+            as_array(self.unit),
+            as_array(self.times - self.origin),
+            as_array(self.typical_gap),
             {
-                name: defaults[name] if value is None else _checked(name, value, guesses[name].shape)
+                name: defaults[name] if value is None else as_hyperparameter(name, value, guesses[name].shape)
                 for name, value in given.items()
             },
-            {name: _array(guesses[name]) for name in given},
+            {name: as_array(guesses[name]) for name in given},
         )
 
 
-def _array(value: Any) -> Array:
-    return jax.device_put(np.asarray(value, jnp.result_type(float)))
-
-
 def _gamma() -> Distribution:
-    return Gamma(_array(1), _array(1), validate_args=False)
+    return Gamma(as_array(1), as_array(1), validate_args=False)
 
 
 def _log_normal(median: ArrayLike, log_sd: float) -> Distribution:
-    return LogNormal(_array(np.log(median)), _array(np.full(np.shape(median), log_sd)), validate_args=False)
-
-
-def _checked(name: str, value: Distribution | ArrayLike, shape: tuple[int, ...]) -> Distribution | Array:
-    own_shape = value.shape() if isinstance(value, Distribution) else np.shape(value)
-    if own_shape not in ((), shape):
-        allowed = "one value" + (f", or one for each of the {shape[0]} variables" if shape else "")
-        raise ValueError(f"{name} must be {allowed}, not of shape {own_shape}.")
-    if isinstance(value, Distribution):
-        if value.support.is_discrete or np.any(value.support(np.full(own_shape, -1e-30))):
-            raise ValueError(f"The prior for {name} must be on the positive numbers, such as a Gamma or LogNormal.")
-        return value
-    numbers = as_numbers(name, value, allow_missing=False)
-    if (numbers < 0).any() or (name != "level_scale" and (numbers == 0).any()):
-        raise ValueError(f"{name} must be positive, not {value}.")
-    return _array(numbers)
+    return LogNormal(as_array(np.log(median)), as_array(np.full(np.shape(median), log_sd)), validate_args=False)

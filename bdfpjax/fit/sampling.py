@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpyro.diagnostics import split_gelman_rubin
 
+from bdfpjax.fit.arguments import as_count
 from bdfpjax.infer.threads import Tick, run_side_by_side
 
 # Sampling goes on until R-hat is safely below the limit, unless it is too high for more draws to help.
@@ -48,13 +48,6 @@ class Schedule(NamedTuple):
     def key(self, number: int) -> PRNGKeyArray:
         """One of the independent keys that follow from the seed."""
         return jax.random.key(np.random.SeedSequence(self.seed).generate_state(number + 1)[-1])
-
-
-def as_count(name: str, count: Any, least: int) -> int:
-    """An integer argument, checked."""
-    if not isinstance(count, Integral) or int(count) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
-    return int(count)
 
 
 def _worst_r_hat(chains: Sequence[Mapping[str, np.ndarray]], monitored: Sequence[str]) -> tuple[float, str]:

@@ -61,7 +61,7 @@ def choose_trend_start(
         log_total, mean_residual = np.full(len(held_back[0]), -np.inf), np.zeros(y.shape)
         for remaining in range(2 * head_start, 0, -1):
             values = chain.sweep()
-            tick()
+            tick(1)
             if remaining <= head_start // 2:
                 scale = chain.noise_scale(values)
                 residual = (y - chain.fitted()) / scale

@@ -21,6 +21,7 @@ from bdfpjax.markov.emissions.base import Emissions
 from bdfpjax.markov.hidden import Evidence, HiddenMarkov
 from bdfpjax.markov.observed import MarkovChain, TransitionCounts
 from bdfpjax.markov.split_merge import Hidden, split_or_merge
+from bdfpjax.markov.transients import stretch_transient
 from bdfpjax.numerics.alarms import call_if
 from bdfpjax.numerics.dependence import depends_on_argument
 
@@ -90,7 +91,10 @@ class MarkovBlock:
         same_law = (given.edges, given.stationary_start) == (prior.edges, prior.stationary_start)
         if not (same_law and given.given_initial is prior.given_initial and block._read_only_here(model, name, values)):
             return None
-        emissions = getattr(trace[block.likelihood]["fn"], "emissions", None)
+        if not block.hidden:
+            counts_move = depends_on_argument(lambda values: block._counts(model.trace(values)), values)
+            return None if any(jax.tree.leaves(counts_move)) else block
+        emissions = trace[block.likelihood]["fn"].emissions
         for other, site in trace.items():
             owns = isinstance(emissions, Emissions) and _is_plain(site) and site["fn"] is emissions.family
             if (
@@ -108,10 +112,10 @@ class MarkovBlock:
         def everything_else(value: Array) -> Any:
             changed = values | {name: value}
             trace = model.trace(changed)
-            site = trace[self.likelihood]
-            inputs = self._evidence(trace)[1:] if self.hidden else (None, site["fn"].counts(site["value"]))
             others = {other: trace[other] for other in trace if other not in (name, self.likelihood)}
-            return trace_terms(others, changed), inputs if name == self.weights else inputs[1:]
+            inputs = [trace_terms(others, changed), trace[self.likelihood]["fn"].transitions.given_initial]
+            # Of the evidence, the emissions' own site is meant to reach the parameters.
+            return inputs, self._evidence(trace)[1 if name == self.weights else 2 :] if self.hidden else None
 
         return not any(jax.tree.leaves(depends_on_argument(everything_else, values[name])))
 
@@ -123,21 +127,36 @@ class MarkovBlock:
     def _evidence(self, trace: Trace) -> Evidence:
         return trace[self.likelihood]["fn"].evidence(trace[self.likelihood]["value"])
 
+    def _counts(self, trace: Trace) -> Counts:
+        return trace[self.likelihood]["fn"].counts(trace[self.likelihood]["value"])
+
     def starting_values(self, trace: Trace) -> Values:
-        """States that are all alike, with every step in the first, so that only splits add to their number."""
+        """An observed chain starts at its counts.
+
+        Conjugate states start all alike, with every step in the first, so that only splits add to their number.
+        """
+        edges = trace[self.weights]["fn"].edges
+        if not self.hidden:
+            matrix = self._counts(trace).matrix
+            log_counts = jnp.log((matrix + edges.reversible * matrix.T)[*edges.pairs] + 1e-9)
+            return {self.weights: jnp.append(jnp.zeros(edges.num_states), jnp.arcsinh(log_counts))}
         if self.emissions is None:
             return {self.weights: jnp.zeros_like(trace[self.weights]["value"])}
-        edges = trace[self.weights]["fn"].edges
         log_weights = jnp.where(jnp.arange(edges.num_states) > 0, STARTING_BIAS, 0)
         packed = jnp.arcsinh(jnp.append(log_weights, log_weights[edges.pairs].sum(0)))
         return {self.weights: packed, self.emissions: jnp.zeros_like(trace[self.emissions]["value"])}
 
     def starting_terms(self, trace: Trace) -> dict[str, Array]:
-        """Terms for the likelihood that are finite if the chain can start."""
+        """Cheap terms for the block's sites that are finite if it can start."""
+        skipped = {
+            self.weights: jnp.log(jnp.asarray(trace[self.weights]["fn"].alpha) * trace[self.weights]["fn"].alpha0)
+        }
         if not self.hidden:
-            return {}
+            return skipped
         evidence = self._evidence(trace)
-        return {self.likelihood: evidence.table().max(0) + evidence.base}
+        # Conjugate states are all alike here, so one of them tells.
+        table = evidence.family.table(evidence.parameters[:1] if self.emissions else evidence.parameters, evidence.data)
+        return skipped | {self.likelihood: table.max(0) + evidence.base}
 
     def num_coordinates(self, trace: Trace) -> int:
         edges = trace[self.weights]["fn"].edges
@@ -153,7 +172,7 @@ class MarkovBlock:
         if self.hidden:
             return state, {self.likelihood: jnp.zeros(likelihood.sequences.num_steps, jnp.int32)}
         if prior.stationary_start:
-            powers = collapsed.exits(prior, likelihood.counts(trace[self.likelihood]["value"]))
+            powers = collapsed.exits(prior, self._counts(trace))
             call_if(powers < 0, lambda: _refuse_single_step(self.likelihood))
         return state, {}
 
@@ -168,10 +187,11 @@ class MarkovBlock:
             likelihood.transitions.log_law,
         )
 
+        problem = keys[0], law, evidence.tabulate, data, starts
         path, sound = jax.lax.cond(
             iteration % WHOLE_PATH_EVERY == 0,
-            lambda: paths.draw_path(keys[0], law, evidence.table(), starts),
-            lambda: paths.update_path(keys[0], law, lambda part: family.table(parameters, part), data, starts, path),
+            lambda: paths.draw_path(*problem),
+            lambda: paths.update_path(*problem, path),
         )
         counts = Counts.of_path(path, starts, prior.num_states)
         now = Hidden(path, counts, collapsed.collapse(keys[1], prior, counts, likelihood.transitions), parameters)
@@ -201,8 +221,10 @@ class MarkovBlock:
             counts, point, own = now.counts, now.point, {self.likelihood: now.path}
             values = {self.emissions: now.parameters} if self.emissions else {}
         else:
-            counts, sound = site["fn"].counts(site["value"]), jnp.array(True)
-            point = collapsed.collapse(key, prior, counts, site["fn"].transitions)
+            counts, sound = self._counts(trace), jnp.array(True)
+            collapse_key, stretch_key = jax.random.split(key)
+            point = collapsed.collapse(collapse_key, prior, counts, site["fn"].transitions)
+            point = stretch_transient(stretch_key, prior, counts, point) if prior.edges.reversible else point
 
         learning = (iteration < num_warmup) | (iteration == 0)
         typical = whitening.Typical(

@@ -10,7 +10,7 @@ import jax
 from tqdm.auto import tqdm
 
 Result = TypeVar("Result")
-Tick = Callable[[], None]
+Tick = Callable[[int], None]
 # Compiler options for steps that run this way: sharing small loops among busy cores only adds hand-overs.
 ONE_CORE_EACH = {
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
@@ -25,14 +25,14 @@ class _Abandoned(Exception):
 def run_side_by_side(
     jobs: Sequence[Callable[[Tick], Result]], description: str, num_ticks: int, progress_bar: bool
 ) -> list[Result]:
-    """Each job calls `tick` once a sweep. If one fails or the user interrupts, the others stop there."""
+    """Each job calls `tick` as it finishes sweeps. If one fails or the user interrupts, the others stop there."""
     stop, x64 = threading.Event(), jax.enable_x64.value
 
-    def tick() -> None:
+    def tick(num_sweeps: int) -> None:
         if stop.is_set():
             raise _Abandoned
         with bar.get_lock():
-            bar.update()
+            bar.update(num_sweeps)
 
     def run(job: Callable[[Tick], Result]) -> Result:
         with jax.enable_x64(x64):  # the setting belongs to a thread

@@ -8,18 +8,35 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import log_softmax, logsumexp, softplus
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.markov.counts import Counts
-from bdfpjax.markov.priors import TransitionPrior
+from bdfpjax.markov.priors import LogShapes, TransitionPrior
 from bdfpjax.markov.transitions import Transitions
 from bdfpjax.numerics.draws import log_gamma
-from bdfpjax.numerics.gammas import LOG_2, draw_squashed, log_gamma_density, log_gamma_of_exp, log_gamma_ratio
+from bdfpjax.numerics.gammas import (
+    LOG_2,
+    SQUASHED_LIMIT,
+    draw_squashed,
+    log_gamma_density,
+    log_gamma_of_exp,
+    log_gamma_ratio,
+)
 
 # The log of a weight that is not there. Unlike minus infinity, it leaves gradients finite.
 ABSENT = -1e30
+MANY_STATES = 64
+
+
+def max_log_scale() -> float:
+    """How far a common scale may go before rounding spoils the ratios of the weights that share it.
+
+    The likelihood cannot see such a scale, and it goes that far only if the prior's shapes sum to almost nothing.
+    """
+    return 1e-4 / float(jnp.finfo(jnp.result_type(float)).eps)
 
 
 class Point(NamedTuple):
@@ -74,6 +91,10 @@ def _log_rates_between(log_reach: Float[Array, " state"]) -> Float[Array, "state
     return jnp.logaddexp(with_half[:, None], with_half)
 
 
+def _log_row_shapes(prior: TransitionPrior, shapes: LogShapes) -> Float[Array, " state"]:
+    return logsumexp(jnp.where(prior.edges.allowed, shapes.matrix(), ABSENT), 1)
+
+
 def _log_rising(log_shape: Float[Array, "*shape"], count: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """`log(Γ(shape + count) / Γ(shape))`, less `log Γ(count)`."""
     return log_gamma_ratio(count, jnp.exp(log_shape)) - log_gamma_of_exp(log_shape)
@@ -95,8 +116,7 @@ def log_likelihood(prior: TransitionPrior, counts: Counts, point: Point) -> Floa
         log_initial = log_softmax(point.log_weights) if prior.given_initial is None else jnp.log(prior.given_initial)
         total += (counts.first * jnp.where(counts.first > 0, log_initial, 0)).sum()
     if not prior.edges.reversible:
-        by_row = logsumexp(jnp.where(prior.edges.allowed, shapes.matrix(), ABSENT), 1)
-        is_left = powers[:-1] > 0
+        by_row, is_left = _log_row_shapes(prior, shapes), powers[:-1] > 0
         return total - jnp.where(is_left, _log_rising(by_row, jnp.where(is_left, powers[:-1], 1)), 0).sum()
 
     log_reach = _log_reach(prior, counts, point.log_u)
@@ -107,11 +127,10 @@ def log_likelihood(prior: TransitionPrior, counts: Counts, point: Point) -> Floa
     moves = seen.forward * _log_share(here, there) + seen.backward * _log_share(there, here)
     total += (seen.share * (seen.source != seen.target) * moves).sum()
     total -= (jnp.diag(counts.matrix) * softplus(-log_reach)).sum()
-    # Shapes weigh little beside counts, so single precision is enough for the one term that visits every pair.
-    between = _log_rates_between(log_reach.astype(jnp.float32)) * (
-        prior.edges.allowed & ~jnp.eye(len(log_reach), dtype=bool)
-    )
-    by_row = jnp.dot(between, jnp.exp(shapes.column).astype(jnp.float32), precision="highest")
+    # With many states this one term over all pairs takes most of the time, and shapes are too small to need float64.
+    dtype = jnp.float32 if prior.num_states > MANY_STATES else log_reach.dtype
+    between = _log_rates_between(log_reach.astype(dtype)) * (prior.edges.allowed & ~np.eye(len(log_reach), dtype=bool))
+    by_row = jnp.dot(between, jnp.exp(shapes.column).astype(dtype), precision="highest")
     on_diagonal = prior.edges.allowed.diagonal() * jnp.exp(shapes.diagonal) * softplus(log_reach)
     return total - (jnp.exp(shapes.row) * by_row / 2 + on_diagonal).sum()
 
@@ -138,7 +157,7 @@ def collapse(key: PRNGKeyArray, prior: TransitionPrior, counts: Counts, transiti
     log_weights, powers = transitions.log_state_weights, exits(prior, counts)
     log_shape = logsumexp(prior.log_shapes(log_weights).at(*prior.edges.pairs))
     shapes = jnp.append(jnp.where(powers > 0, powers, 1), jnp.stack([jnp.exp(log_shape), prior.alpha0]))
-    drawn = jnp.maximum(log_gamma(key, shapes), ABSENT / 1e10)
+    drawn = jnp.maximum(log_gamma(key, shapes), -max_log_scale())
     if prior.normalised:
         log_weights = log_softmax(log_weights) + drawn[-1] - jnp.log(prior.alpha0)
     if not prior.edges.reversible:
@@ -160,9 +179,16 @@ def restore(key: PRNGKeyArray, prior: TransitionPrior, counts: Counts, point: Po
         log_rate += jnp.where(
             source == target, softplus(log_reach)[source], _log_rates_between(log_reach)[source, target]
         )
-    log_shape = prior.log_shapes(point.log_weights).at(source, target)
-    edges = draw_squashed(key, jnp.logaddexp(log_shape, jnp.log(crossings)), log_rate)
-    return jnp.concatenate([jnp.arcsinh(point.log_weights), edges])
+    (edge_key, scale_key), shapes = jax.random.split(key), prior.log_shapes(point.log_weights)
+    edges = draw_squashed(edge_key, jnp.logaddexp(shapes.at(source, target), jnp.log(crossings)), log_rate)
+    packed = jnp.concatenate([jnp.arcsinh(point.log_weights), edges])
+    if prior.edges.reversible:
+        return packed
+    # The counts gave each row its shares. Its sum keeps its prior.
+    log_sums = jnp.maximum(log_gamma(scale_key, jnp.exp(_log_row_shapes(prior, shapes))), -max_log_scale()) - log_rate
+    rescaled = jnp.arcsinh((prior.unpack(packed).log_matrix + log_sums[:, None])[source, target])
+    changed = counts.matrix.any(1)[source] & (edges > SQUASHED_LIMIT)
+    return packed.at[prior.num_states :].set(jnp.where(changed, rescaled, edges))
 
 
 class Pooling(NamedTuple):

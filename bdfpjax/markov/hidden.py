@@ -28,8 +28,11 @@ class Evidence(NamedTuple):
     base: Float[Array, " step"]
     """The part of each step's log likelihood that is the same in every state."""
 
+    def tabulate(self, data: Data) -> Float[Array, "state step"]:
+        return self.family.table(self.parameters, data)
+
     def table(self) -> Float[Array, "state step"]:
-        return self.family.table(self.parameters, self.data)
+        return self.tabulate(self.data)
 
     def along(self, path: Path) -> Float[Array, " step"]:
         return self.family.along(self.parameters, self.data, path) + self.base
@@ -142,8 +145,9 @@ class HiddenMarkov(SequenceDistribution):
     @jax.jit
     def sample_path(self, key: PRNGKeyArray, y: ArrayLike) -> Int[Array, "*step"]:
         """An exact draw of the path, given the data."""
-        law, table, starts = self._problem(y)
-        return self.sequences.lay_out(draw_path(fast_key(key), law, table.T, starts)[0])
+        evidence, law = self.evidence(y), self.transitions.log_law
+        path = draw_path(fast_key(key), law, evidence.tabulate, evidence.data, self.sequences.starts())[0]
+        return self.sequences.lay_out(path)
 
     @jax.jit
     def predict(self, y: ArrayLike) -> Float[Array, "..."]:

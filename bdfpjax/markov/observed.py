@@ -22,8 +22,12 @@ def _one_chain(transitions: Transitions) -> Transitions:
 
 def simulate_path(key: PRNGKeyArray, transitions: Transitions, sequences: Sequences) -> Path:
     """A path from the chain's own law."""
-    nothing_seen = jnp.zeros((transitions.num_states, sequences.num_steps))
-    return draw_path(fast_key(key), transitions.log_law, nothing_seen, sequences.starts())[0]
+
+    def nothing_seen(data: Array) -> Array:
+        return jnp.zeros((transitions.num_states, data.shape[1]))
+
+    data = jnp.zeros((1, sequences.num_steps))
+    return draw_path(fast_key(key), transitions.log_law, nothing_seen, data, sequences.starts())[0]
 
 
 class SequenceDistribution(Distribution):

@@ -111,17 +111,26 @@ def update_path(
 
 
 def draw_path(
-    key: PRNGKeyArray, law: LogLaw, table: Float[Array, "state step"], starts: Bool[Array, " step"]
+    key: PRNGKeyArray, law: LogLaw, tabulate: Tabulate, data: Data, starts: Bool[Array, " step"]
 ) -> tuple[Path, Bool[Array, ""]]:
     """An exact draw of the whole path: one block, and if that is not accepted, a draw made with logarithms."""
     draw_key, accept_key, exact_key = jax.random.split(key, 3)
-    chances, anywhere, (likelihoods, sound) = _extended(law), jnp.zeros(1, jnp.int32), _scaled(table)
-    steps, ends = likelihoods.T[..., None], (anywhere, anywhere + len(table))
+    # In pieces, the table is never held whole.
+    size = min(len(starts), MAX_BLOCKS)
+    padding = -len(starts) % size
+    pieces = jnp.pad(data, ((0, 0), (0, padding))).reshape(len(data), -1, size).swapaxes(0, 1)
+    likelihoods, sound = jax.lax.map(hoist(lambda piece: _scaled(tabulate(piece)), pieces[0]), pieces)
+    chances, anywhere = _extended(law), jnp.zeros(1, jnp.int32)
+    steps, ends = (
+        likelihoods.mT.reshape(-1, len(law.initial), 1)[: len(starts)],
+        (anywhere, anywhere + len(law.initial)),
+    )
     path = _draw_blocks(draw_key, chances, lambda step: (step, jnp.array(True)), steps, starts[:, None], *ends)[0]
     log_chance = _log_corrections(chances, jnp.pad(path, ((1, 0), (0, 0))), jnp.pad(starts, (1, 0))[:, None])[0]
 
     def with_logs() -> Path:
-        noise = -jnp.log(-jnp.log(open_uniform(exact_key, *table.T.shape)))
-        return trace_back(log_predictions(law, table.T, starts) + table.T + noise, law.matrix, starts)
+        table = tabulate(data).T
+        noise = -jnp.log(-jnp.log(open_uniform(exact_key, *table.shape)))
+        return trace_back(log_predictions(law, table, starts) + table + noise, law.matrix, starts)
 
     return redo_if(~accepts(open_uniform(accept_key), log_chance), with_logs, path[:, 0]), sound.all()

@@ -25,8 +25,8 @@ from bdfpjax.numerics.draws import accepts, log_gamma, to_choice, to_index, to_n
 
 FITTING_PASSES, SEARCH_FITTING_PASSES = 3, 7
 MAX_SEED_STEPS = 64
-# Past this many steps in the two states, float32 would round the acceptance ratio by over 0.05 nats.
-MAX_FLOAT32_STEPS = 50_000
+# Past this many steps, float32 would round the acceptance ratio by over 0.05 nats, so only the search may use it.
+MAX_FLOAT32_STEPS = 100_000
 
 
 class Hidden(NamedTuple):
@@ -155,7 +155,7 @@ def split_or_merge(
     old, new = (jnp.array(False), was_second, now.counts, now.point), (jnp.array(True), is_second, counts, point)
     parameters, by_step, rest = jax.lax.map(score, jax.tree.map(lambda *both: jnp.stack(both), old, new))
     possible = (pair[0] != pair[1]) & (used[pair[1]] != is_split)
-    possible &= searching | (data.dtype == jnp.float64) | (region.inside.sum() <= MAX_FLOAT32_STEPS)
+    possible &= searching | (data.dtype == jnp.float64) | (len(starts) <= MAX_FLOAT32_STEPS)
     keep = possible & accepts(dice[6], (by_step[1] - by_step[0]).sum() + rest[1] - rest[0])
     proposed = Hidden(path, counts, point, now.parameters.at[pair].set(parameters[1]))
     return jax.tree.map(lambda new, old: jnp.where(keep, new, old), proposed, now)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, MultivariateNormal
 
 from bdfpjax.markov.emissions.base import Channels, Parameters, Posterior, observed_part, sum_by_state
-from bdfpjax.markov.emissions.gaussian import LOG_2PI, GaussianEmissions
+from bdfpjax.markov.emissions.gaussian import LOG_2PI, MIN_LOG_PRECISION, GaussianEmissions
 from bdfpjax.markov.paths import Data, Path
 from bdfpjax.numerics.draws import log_gamma, open_uniform, to_normal
 from bdfpjax.numerics.gammas import LOG_2, log_gamma_density
@@ -72,7 +72,7 @@ class _NormalWishart(NamedTuple):
     def sample(self, key: PRNGKeyArray) -> Parameters:
         (gamma_key, normal_key), (num_states, size) = jax.random.split(key), self.loc.shape
         normals = to_normal(open_uniform(normal_key, num_states, size + 1, size))
-        chi = jnp.exp((log_gamma(gamma_key, self.shapes) + LOG_2) / 2)
+        chi = jnp.exp((jnp.maximum(log_gamma(gamma_key, self.shapes), MIN_LOG_PRECISION) + LOG_2) / 2)
         factor = _product(_invert(self.root), jnp.tril(normals[:, 1:], -1) + chi[..., None] * jnp.eye(size))
         loc = self.loc + _product(normals[:, :1], _invert(factor))[:, 0] / jnp.sqrt(self.weight)
         return jnp.concatenate([loc, jnp.log(_diagonal(factor)), factor[:, *np.tril_indices(size, -1)]], 1)

@@ -26,6 +26,8 @@ from bdfpjax.numerics.fusion import materialise
 from bdfpjax.numerics.gammas import LOG_2, log_gamma_density
 
 LOG_2PI = math.log(2 * math.pi)
+# A very vague prior would overflow an unused state's parameters. One this wide explains no data either.
+MIN_LOG_PRECISION = -40.0
 
 
 class _NormalGamma(NamedTuple):
@@ -36,7 +38,7 @@ class _NormalGamma(NamedTuple):
 
     def sample(self, key: PRNGKeyArray) -> Parameters:
         scale_key, loc_key = jax.random.split(key)
-        log_scale = (jnp.log(self.rate) - log_gamma(scale_key, self.shape)) / 2
+        log_scale = (jnp.log(self.rate) - jnp.maximum(log_gamma(scale_key, self.shape), MIN_LOG_PRECISION)) / 2
         spread = jnp.exp(log_scale) / jnp.sqrt(self.weight)
         return jnp.concatenate([self.loc + spread * to_normal(open_uniform(loc_key, *spread.shape)), log_scale], 1)
 

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.nn import log_softmax
+from jax.nn import log_softmax, logsumexp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from numpyro.distributions import CategoricalLogits, Distribution, MultinomialLogits, constraints
@@ -170,10 +170,12 @@ class MultinomialEmissions(EmissionPrior):
 
     def table(self, parameters: Parameters, data: Data) -> Float[Array, "state step"]:
         (counts, known), log_probs = jnp.split(data[:-1], 2), _log_probs(parameters, 1)[:, 0]
-        share = jnp.maximum(jnp.matmul(jnp.exp(log_probs), known, precision="highest"), jnp.finfo(data.dtype).tiny)
-        return jnp.matmul(log_probs, counts, precision="highest") - data[-1] * jnp.log(
-            jnp.where(data[-1] > 0, share, 1)
-        )
+
+        def log_known_share() -> Float[Array, "state step"]:
+            return data[-1] * logsumexp(jnp.where((known > 0) | (data[-1] == 0), log_probs[..., None], -jnp.inf), 1)
+
+        whole = jnp.matmul(log_probs, counts, precision="highest")
+        return whole - jax.lax.cond((data[-1] > 0).any(), log_known_share, lambda: jnp.zeros_like(whole))
 
     def complete(self, key: PRNGKeyArray, parameters: Parameters, data: Data, path: Path) -> Data:
         def impute() -> Data:

@@ -1,0 +1,135 @@
+"""`fit_chain`."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float
+from numpyro.distributions import Uniform
+
+from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, as_numbers
+from bdfpjax.fit.chain_fit import ChainFit, Observed
+from bdfpjax.fit.markov_model import MarkovData
+from bdfpjax.fit.markov_options import MarkovOptions, gamma_prior
+from bdfpjax.fit.markov_run import MONITORED, MarkovRun
+from bdfpjax.fit.sampling import Schedule, sample_chains
+from bdfpjax.fit.sequence_input import as_sequences, encode, refuse_entries
+from bdfpjax.markov.occupied import UNUSED, find_groups
+
+# The most that the default prior is worth, in transitions. Any more would shorten slow timescales.
+MAX_PRIOR_COUNT = 1.0
+ROUNDS, MANY_STATES, ROUNDS_FOR_MANY_STATES = (500, 1000, 2000), 200, (250, 500)
+# Past this, one sweep would take seconds and a draw's matrix over 100 MB.
+MAX_STATES = 4000
+
+
+def _read_counts(counts: ArrayLike, states: Sequence[Any] | None) -> Observed:
+    matrix = as_numbers("counts", counts.toarray() if hasattr(counts, "toarray") else counts, allow_missing=False)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
+        raise ValueError(f"counts must be a square matrix, not of shape {matrix.shape}.")
+    refuse_entries("counts", matrix, matrix < 0, "but counts cannot be negative.")
+    labels = encode({}, range(len(matrix)) if states is None else states, "states")[1]
+    if len(labels) != len(matrix):
+        raise ValueError(f"states has {len(labels)} labels, but counts has {len(matrix)} rows.")
+    return Observed(labels, matrix, np.zeros(len(matrix)), [], False)
+
+
+def _listed(matrix: Float[np.ndarray, "state state"]) -> tuple[np.ndarray, np.ndarray]:
+    """The seen pairs and their counts, padded to a power of two so that similar data share a compilation."""
+    pairs = np.array(np.nonzero(matrix), np.int32)
+    padding = max(1 << (pairs.shape[1] - 1).bit_length(), 64) - pairs.shape[1]
+    return np.pad(pairs, ((0, 0), (0, padding))), np.pad(matrix[*pairs], (0, padding))
+
+
+def fit_chain(
+    trajectories: Any = None,
+    lag: int = 1,
+    *,
+    counts: Float[ArrayLike, "state state"] | None = None,
+    states: Sequence[Any] | None = None,
+    time_step: float = 1.0,
+    prior: Literal["shgp", "hgp", "hdp"] = "shgp",
+    preset: Literal["paper"] | None = None,
+    truncation: int | None = None,
+    allowed: Bool[ArrayLike, "state state"] | None = None,
+    initial: Literal["weights", "stationary"] = "weights",
+    alpha0: Hyperparameter = None,
+    alpha: Hyperparameter = None,
+    stickiness: Hyperparameter = None,
+    num_warmup: int = 150,
+    num_samples: int | None = None,
+    num_chains: int = 4,
+    seed: int = 0,
+    progress_bar: bool = True,
+) -> ChainFit:
+    """Fit a Markov chain, reversible by default, to trajectories whose states are seen.
+
+    Parameters
+    ----------
+    trajectories
+        `states[step]`, or a list of them. Labels are strings or integers from 0 up. NaN or None is missing.
+    lag
+        The number of steps that one transition spans. Every `lag`-th step is used, so that no two pairs overlap.
+    counts
+        Instead of trajectories, a matrix of independent transitions from each row's state to each column's.
+    states
+        The labels, in order. The default is those that occur, sorted.
+    time_step
+        The time from one step to the next, in the unit that results should have.
+    prior
+        `"shgp"`, its non-reversible form `"hgp"`, or the weak-limit `"hdp"`.
+    preset
+        `"paper"` has the paper's shapes and `Gamma(1, 1)` priors on `alpha0` and `alpha`. It puts weight on
+        transitions that never occur, which shortens slow timescales.
+    truncation
+        The prior's number of states. The default is the number of labels.
+    allowed
+        A boolean matrix over the labels. Transitions where it is false are impossible.
+    initial
+        The law of each trajectory's first state; see `SHGP`.
+    alpha0, alpha, stickiness
+        A number fixes one, and a NumPyro distribution is its prior. By default there is no stickiness.
+    num_warmup, num_samples, num_chains, seed, progress_bar
+        The length and number of the chains, their random seed, and whether to show their progress. Without
+        `num_samples`, each chain takes 500 draws (250 above 200 states), and more if that brings them to agree.
+    """
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
+    options, lag = (
+        MarkovOptions(prior, preset, initial, alpha0, alpha, stickiness, time_step).checked(),
+        as_count("lag", lag, 1),
+    )
+    if (trajectories is None) == (counts is None):
+        raise ValueError("Give either trajectories or counts=, and not both.")
+    if counts is None:
+        sequences, several = as_sequences("trajectories", trajectories, 1)
+        codes, labels = encode(sequences, states, "states")
+        if len(labels) > MAX_STATES:
+            raise ValueError(f"There are {len(labels)} labels, and at most {MAX_STATES} can be fitted. Cluster them.")
+        seen = Observed.of(labels, codes, lag, several)
+        if not seen.counts.any():
+            raise ValueError(f"No trajectory has two observed steps that are lag={lag} apart.")
+    else:
+        seen = _read_counts(counts, states)
+    size = len(seen.labels)
+    spare = 0 if truncation is None else as_count("truncation", truncation, size) - size
+    if allowed is not None:
+        if np.shape(allowed) != (size, size):
+            raise ValueError(f"allowed must have shape {(size, size)}, not {np.shape(allowed)}.")
+        for source, target in seen.labels[np.argwhere((seen.counts > 0) & ~np.asarray(allowed, bool))]:
+            raise ValueError(f"The data go from state {source} to state {target}, which allowed forbids.")
+        allowed = np.pad(np.asarray(allowed, bool), (0, spare), constant_values=True)
+    model = options.model(size + spare, schedule.num_warmup, allowed)
+
+    matrix, (pairs, values) = np.pad(seen.counts, (0, spare)), _listed(seen.counts)
+    groups = np.where(matrix.any(0) | matrix.any(1), find_groups(matrix[None])[0], UNUSED)
+    with jax.enable_x64():
+        # An HDP's rows each get the whole of `alpha`.
+        most = MAX_PRIOR_COUNT / (size if prior == "hdp" else 1)
+        sparing = Uniform(as_array(0), as_array(most), validate_args=False)
+        hyperparameters = options.hyperparameters(gamma_prior(2, 2 / (size + spare)), sparing)
+        constants = {"pairs": jax.device_put(pairs), "first": as_array(np.pad(seen.first, (0, spare)))}
+        data = MarkovData(as_array(values), hyperparameters, constants)
+        rounds = ROUNDS if size <= MANY_STATES else ROUNDS_FOR_MANY_STATES
+        draws = sample_chains(lambda key: MarkovRun(key, model, data, groups), schedule, rounds, MONITORED)
+    return ChainFit(options, model, draws, seen, lag)

@@ -1,0 +1,132 @@
+"""The models behind `fit_chain` and `fit_hmm`, and their compiled steps."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from numpyro.distributions import Distribution
+from numpyro.infer import init_to_median
+
+from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
+from bdfpjax.infer.threads import ONE_CORE_EACH
+from bdfpjax.markov.counts import Counts
+from bdfpjax.markov.emissions.base import EmissionPrior, Emissions
+from bdfpjax.markov.hidden import HiddenMarkov
+from bdfpjax.markov.observed import TransitionCounts
+from bdfpjax.markov.priors import HDP, SHGP, TransitionPrior
+from bdfpjax.markov.sequences import Sequences
+from bdfpjax.markov.transitions import Edges, Transitions
+
+# Sweeps in one compiled call. The call returns every sweep's matrix, so there are fewer for many states.
+MAX_CHUNK_SWEEPS, CHUNK_ENTRIES = 25, 1_000_000
+NUM_PROBES = 2048
+
+
+class MarkovData(NamedTuple):
+    """Everything that can change without a new compilation."""
+
+    y: Array
+    """Sequences end to end in working units, or counts of transitions."""
+    hyperparameters: dict[str, Distribution | Array]
+    """Priors or fixed values."""
+    constants: dict[str, Any]
+    """Arguments of the emission prior, or of `TransitionCounts`."""
+    covariate: Array | None = None
+
+
+@dataclass(frozen=True)
+class MarkovModel:
+    """The structure of the model. Equal structures share their compiled code."""
+
+    prior: str
+    edges: Edges
+    initial: str
+    normalised: bool
+    num_warmup: int
+    family: type[EmissionPrior] | None = None
+    """None for an observed chain."""
+    family_sizes: tuple[int | None, ...] = ()
+    lengths: tuple[int, ...] = ()
+
+    def _transition_prior(self, values: dict[str, Any]) -> TransitionPrior:
+        arguments = values["alpha0"], values["alpha"], self.edges.num_states
+        shared: dict[str, Any] = {"stickiness": values.get("stickiness", 0.0), "allowed": self.edges.allowed}
+        shared |= {"initial": self.initial, "validate_args": False}
+        if self.prior == "hdp":
+            return HDP(*arguments, **shared)
+        return SHGP(*arguments, reversible=self.edges.reversible, normalised=self.normalised, **shared)
+
+    def emission_prior(self, **arguments: Any) -> EmissionPrior:
+        assert self.family is not None
+        return self.family(self.edges.num_states, *self.family_sizes, **arguments, validate_args=False)  # type: ignore[arg-type]
+
+    def __call__(self, data: MarkovData) -> None:
+        """The NumPyro model."""
+        values = {
+            name: numpyro.sample(name, given) if isinstance(given, Distribution) else numpyro.deterministic(name, given)
+            for name, given in data.hyperparameters.items()
+        }
+        prior, arguments = self._transition_prior(values), dict(data.constants)
+        transitions = prior.unpack(numpyro.sample("weights", prior))
+        if self.family is None:
+            numpyro.sample("y", TransitionCounts(transitions, **arguments), obs=data.y)
+            return
+        if "noise_scale" in values:
+            # Means then spread as widely as the data do, however small the noise.
+            scale = values["noise_scale"]
+            arguments |= {"scale": scale, "loc_weight": (scale / arguments.pop("loc_spread")) ** 2}
+        family = self.emission_prior(**arguments)
+        emissions = Emissions(family, numpyro.sample("emissions", family), data.covariate)
+        numpyro.sample("y", HiddenMarkov(transitions, emissions, self.lengths), obs=data.y)
+
+    def transitions(self, weights: Float[Array, "*batch weight"]) -> Transitions:
+        """The chain of a draw."""
+        return Transitions(weights, None, self.edges, self.initial == "stationary")
+
+    def _kernel(self) -> GibbsNUTS:
+        return GibbsNUTS(self, init_strategy=init_to_median(num_samples=3), on_fault="record").for_warmup(
+            self.num_warmup
+        )
+
+    @partial(jax.jit, static_argnums=0)
+    def start(self, key: PRNGKeyArray, data: MarkovData) -> GibbsNUTSState:
+        return self._kernel().init(key, self.num_warmup, None, (data,))
+
+    @property
+    def chunk_sweeps(self) -> int:
+        return min(max(CHUNK_ENTRIES // self.edges.num_states**2, 1), MAX_CHUNK_SWEEPS)
+
+    def _record(self, state: GibbsNUTSState, data: MarkovData) -> dict[str, Array]:
+        record = self._kernel().postprocess_fn((data,), {})(state.z)
+        transitions = self.transitions(record["weights"])
+        record |= {name: getattr(state, name) for name in ("num_states", "diverging", "unsound")}
+        record |= {"log_matrix": transitions.log_matrix}
+        record |= {"log_stationary": transitions.log_stationary} if self.edges.reversible else {}
+        if self.family is None:
+            del record["weights"]
+            shapes = self._transition_prior(record).log_shapes(transitions.log_state_weights)
+            return record | {"log_initial": transitions.log_initial, "log_shapes": jnp.stack(shapes)}
+        path, starts = state.latents["y"], Sequences(self.lengths).starts()
+        return record | {
+            "counts": Counts.of_path(path, starts, self.edges.num_states).matrix.astype(jnp.float32),
+            "used": state.chains["weights"].visits > 0,
+            "probed": path[:: -(-len(path) // NUM_PROBES)].astype(jnp.int16),
+        }
+
+    @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
+    def advance(
+        self, state: GibbsNUTSState, data: MarkovData, num_sweeps: Int[Array, ""]
+    ) -> tuple[GibbsNUTSState, dict[str, Array]]:
+        """Up to `chunk_sweeps` sweeps, and a record of each."""
+
+        def sweep(number: Int[Array, ""], carry: tuple[GibbsNUTSState, Any]) -> tuple[GibbsNUTSState, Any]:
+            state = self._kernel().sample(carry[0], (data,), {})
+            return state, jax.tree.map(lambda rows, row: rows.at[number].set(row), carry[1], self._record(state, data))
+
+        shapes = jax.eval_shape(self._record, state, data)
+        blank = jax.tree.map(lambda each: jnp.zeros((self.chunk_sweeps, *each.shape), each.dtype), shapes)
+        return jax.lax.fori_loop(0, num_sweeps, sweep, (state, blank))
