@@ -19,7 +19,7 @@ from bdfpjax.markov.occupied import UNUSED, find_groups
 
 # The most that the default prior is worth, in transitions. Any more would shorten slow timescales.
 MAX_PRIOR_COUNT = 1.0
-ROUNDS, MANY_STATES, ROUNDS_FOR_MANY_STATES = (500, 1000, 2000), 200, (250, 500)
+ROUNDS, MANY_STATES, ROUNDS_FOR_MANY_STATES = (500, 1000, 2000), 200, (200, 400)
 # Past this, one sweep would take seconds and a draw's matrix over 100 MB.
 MAX_STATES = 4000
 
@@ -36,9 +36,10 @@ def _read_counts(counts: ArrayLike, states: Sequence[Any] | None) -> Observed:
 
 
 def _listed(matrix: Float[np.ndarray, "state state"]) -> tuple[np.ndarray, np.ndarray]:
-    """The seen pairs and their counts, padded to a power of two so that similar data share a compilation."""
+    """The seen pairs and their counts, padded so that similar data share a compilation."""
     pairs = np.array(np.nonzero(matrix), np.int32)
-    padding = max(1 << (pairs.shape[1] - 1).bit_length(), 64) - pairs.shape[1]
+    grain = max(1 << pairs.shape[1].bit_length(), 512) // 8
+    padding = grain - pairs.shape[1] % grain
     return np.pad(pairs, ((0, 0), (0, padding))), np.pad(matrix[*pairs], (0, padding))
 
 
@@ -92,7 +93,7 @@ def fit_chain(
         A number fixes one, and a NumPyro distribution is its prior. By default there is no stickiness.
     num_warmup, num_samples, num_chains, seed, progress_bar
         The length and number of the chains, their random seed, and whether to show their progress. Without
-        `num_samples`, each chain takes 500 draws (250 above 200 states), and more if that brings them to agree.
+        `num_samples`, each chain takes 500 draws (200 above 200 states), and more if that brings them to agree.
     """
     schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
     options, lag = (

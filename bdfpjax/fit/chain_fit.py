@@ -57,7 +57,7 @@ class ChainFit(MarkovFit):
         return self._seen.codes
 
     def _infer_missing(self, codes: Int[np.ndarray, " step"], steps: Int[np.ndarray, " time"]) -> np.ndarray:
-        """Probabilities at missing steps. Those a whole number of lags apart form a chain, of which only gaps matter."""
+        """Probabilities at missing steps. Steps whole lags apart form a chain, of which only the gaps matter."""
         order = np.argsort(np.arange(len(codes)) % self.lag, kind="stable")
         missing, is_next = codes[order] == MISSING, np.diff(order, prepend=-self.lag - 1) == self.lag
         near = missing | (np.roll(missing, 1) & is_next) | np.roll(missing & is_next, -1)

@@ -18,6 +18,8 @@ from bdfpjax.fit.markov_run import MONITORED, MarkovRun, Outgrown
 from bdfpjax.fit.sampling import Schedule, sample_chains
 
 STARTING_TRUNCATION, GROW_BY = 20, 2
+# The posterior holds spurious states of a few steps each, in proportion to `alpha0`, so its prior keeps it small.
+SPARING_ALPHA0 = 2, 100
 ROUNDS = (500, 1000)
 
 
@@ -78,7 +80,7 @@ def fit_hmm(
 
     with jax.enable_x64():
         hyperpriors, constants = ({}, {}) if options.paper else given.default_priors()
-        hyperparameters = options.hyperparameters(gamma_prior(1, 1), gamma_prior(1, 1)) | hyperpriors
+        hyperparameters = options.hyperparameters(gamma_prior(*SPARING_ALPHA0), gamma_prior(1, 1)) | hyperpriors
         data = MarkovData(as_array(given.y), hyperparameters, constants, given.covariate())
         while True:
             model = options.model(num_states, schedule.num_warmup)

@@ -107,9 +107,9 @@ class MarkovFit(Kinetics):
         from bdfpjax.fit.chain import fit_chain  # it returns a subclass of this class
 
         trajectories = [np.where(each < 0, np.nan, each) for each in self._trajectories()]
-        options = {"prior": self.prior, "num_samples": 250, "progress_bar": False} | options
-        options |= {"states": range(len(self.labels)), "time_step": self._options.time_step}
-        each = [fit_chain(trajectories, lag, **options).timescales(n) for lag in lags]
+        settings: dict[str, Any] = {"prior": self.prior, "num_samples": 250, "progress_bar": False} | options
+        settings |= {"states": range(len(self.labels)), "time_step": self._options.time_step}
+        each = [fit_chain(trajectories, lag, **settings).timescales(n) for lag in lags]
         by_lag = xr.concat(each, xr.DataArray(np.multiply(lags, self._options.time_step), dims="lag"))
         return by_lag.transpose("chain", "draw", ...).drop_attrs()
 

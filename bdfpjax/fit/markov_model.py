@@ -24,6 +24,8 @@ from bdfpjax.markov.transitions import Edges, Transitions
 # Sweeps in one compiled call. The call returns every sweep's matrix, so there are fewer for many states.
 MAX_CHUNK_SWEEPS, CHUNK_ENTRIES = 25, 1_000_000
 NUM_PROBES = 2048
+# The mass matrix comes from the counts, so only the start of warm-up would want longer trajectories.
+MAX_TREE_DEPTH = 5
 
 
 class MarkovData(NamedTuple):
@@ -61,8 +63,8 @@ class MarkovModel:
         return SHGP(*arguments, reversible=self.edges.reversible, normalised=self.normalised, **shared)
 
     def emission_prior(self, **arguments: Any) -> EmissionPrior:
-        assert self.family is not None
-        return self.family(self.edges.num_states, *self.family_sizes, **arguments, validate_args=False)  # type: ignore[arg-type]
+        family: Any = self.family
+        return family(self.edges.num_states, *self.family_sizes, **arguments, validate_args=False)
 
     def __call__(self, data: MarkovData) -> None:
         """The NumPyro model."""
@@ -88,9 +90,8 @@ class MarkovModel:
         return Transitions(weights, None, self.edges, self.initial == "stationary")
 
     def _kernel(self) -> GibbsNUTS:
-        return GibbsNUTS(self, init_strategy=init_to_median(num_samples=3), on_fault="record").for_warmup(
-            self.num_warmup
-        )
+        settings: dict[str, Any] = {"init_strategy": init_to_median(num_samples=3), "max_tree_depth": MAX_TREE_DEPTH}
+        return GibbsNUTS(self, on_fault="record", **settings).for_warmup(self.num_warmup)
 
     @partial(jax.jit, static_argnums=0)
     def start(self, key: PRNGKeyArray, data: MarkovData) -> GibbsNUTSState:

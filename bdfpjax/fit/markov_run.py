@@ -12,8 +12,8 @@ from bdfpjax.infer.kernel import unsound_message
 from bdfpjax.infer.threads import Tick
 from bdfpjax.markov.occupied import UNUSED, Occupied, find_groups
 
-SLOWEST = "the slowest timescale"
-MONITORED = ("alpha0", "alpha", "num_states", SLOWEST)
+SLOWEST, HOW_MANY = "the slowest timescale", "the number of states"
+MONITORED = ("alpha0", "alpha", HOW_MANY, SLOWEST)
 # In warm-up, a truncation that may grow does so once this share of it is in use.
 GROW_AT = 0.8
 # Entries of the table that one compiled call may cover, so that the progress bar moves and Ctrl-C is heard.
@@ -57,7 +57,7 @@ class MarkovRun:
         self._state, on_device = self._model.advance(self._state, self._data, count)
         records = {name: np.asarray(rows)[:count].copy() for name, rows in on_device.items()}
         for sweep in np.flatnonzero(records.pop("unsound")):
-            raise FloatingPointError(unsound_message("y", self._num_sweeps + sweep))
+            raise FloatingPointError(unsound_message("y", self._num_sweeps + int(sweep)))
         self._num_sweeps += count
         share = GROW_AT if self._num_sweeps <= self._model.num_warmup else 1
         if self._may_grow and records["num_states"].max() >= share * self._model.edges.num_states:
@@ -72,7 +72,9 @@ class MarkovRun:
             groups = np.tile(self._groups, (len(log_matrices), 1))
         occupied = Occupied.of(log_matrices, records.pop("log_stationary", None), groups)
         slowest = np.fmin.reduce(occupied.rates, axis=1, initial=1e3)
-        return MarkovDraws(records | {SLOWEST: np.log(slowest + 1e-300)}, occupied)
+        # Spread over one unit, the number fails R-hat if the chains disagree on it, but not for a rare excursion.
+        spread = records["num_states"] + np.arange(self._num_sweeps - len(slowest), self._num_sweeps) % 2
+        return MarkovDraws(records | {SLOWEST: np.log(slowest + 1e-300), HOW_MANY: spread}, occupied)
 
     def run(self, num_samples: int, tick: Tick) -> MarkovDraws:
         """Go on until there are that many draws."""

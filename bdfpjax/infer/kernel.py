@@ -132,7 +132,8 @@ class GibbsNUTS(MCMCKernel):
 
     def _start(self, model: BoundModel, key: PRNGKeyArray, given: Values) -> tuple[GibbsNUTSState, Values]:
         key, start_key, adapt_key = jax.random.split(key, 3)
-        plan, latents, chains = Plan.of(model, self._init_strategy), {}, {}
+        plan, chains = Plan.of(model, self._init_strategy), {}
+        latents: Values = {}
         for name in plan.uncollapsed:
             warnings.warn(_UNCOLLAPSED.format(name=name), stacklevel=2)
         for name in plan.allocations:
@@ -243,7 +244,8 @@ class GibbsNUTS(MCMCKernel):
 
         def all_terms(position: Float[Array, " coordinate"]) -> dict[str, Array]:
             sites, coordinates = unravel(position)
-            trace, replaced = model.trace(values | sites), {}
+            trace = model.trace(values | sites)
+            replaced: Values = {}
             for block in plan.chains:
                 replaced |= block.terms(trace, state.latents, opened[block.weights], coordinates[block.weights])
             return trace_terms(trace, values | sites, state.latents, replaced)

@@ -57,6 +57,10 @@ def _refuse_single_step(site: str) -> None:
     )
 
 
+def _multiply(matrix: Array, vector: Array) -> Array:
+    return jnp.dot(matrix, vector.astype(matrix.dtype), precision="highest").astype(vector.dtype)
+
+
 def _is_plain(site: Site) -> bool:
     return site["type"] == "sample" and site["scale"] is None
 
@@ -166,7 +170,9 @@ class MarkovBlock:
         """A state for the first sweep to fill in, and the path that the block owns."""
         prior, likelihood = trace[self.weights]["fn"], trace[self.likelihood]["fn"]
         visits, size = jnp.zeros(prior.num_states), self.num_coordinates(trace)
-        state = MarkovState(visits, whitening.Typical.of(prior, visits), None if self.hidden else jnp.eye(size))
+        state = MarkovState(
+            visits, whitening.Typical.of(prior, visits), None if self.hidden else jnp.eye(size, dtype=jnp.float32)
+        )
         if self.hidden and prior.stationary_start and min(likelihood.sequences.lengths) == 1:
             _refuse_single_step(self.likelihood)
         if self.hidden:
@@ -234,13 +240,12 @@ class MarkovBlock:
         if state.unwhitener is None:
             state, unwhiten = MarkovState(counts.visits, typical, None), partial(whitening.unwhiten, root())
         else:
-            # The counts never change, so it pays to keep the inverse.
+            # The counts never change, so it pays to keep the inverse. Any matrix is valid, so float32 will do.
             stale, kept = learning & (iteration % REWHITEN_EVERY == 0), state.unwhitener
-            inverse = jax.lax.cond(stale, lambda: whitening.unwhiten(root(), jnp.eye(len(kept))), lambda: kept)
-            state, unwhiten = (
-                MarkovState(counts.visits, typical, inverse),
-                partial(jnp.dot, inverse, precision="highest"),
+            inverse = jax.lax.cond(
+                stale, lambda: whitening.unwhiten(root(), jnp.eye(len(kept))).astype(kept.dtype), lambda: kept
             )
+            state, unwhiten = MarkovState(counts.visits, typical, inverse), partial(_multiply, inverse)
         point = point._replace(log_weights=Pooling.of(prior, counts).pool(point.log_weights))
         return Opened(state, counts, point, unwhiten, jnp.log(prior.alpha), sound), values, own
 
@@ -248,21 +253,26 @@ class MarkovBlock:
         """Which of the block's coordinates NUTS should move. They start at zero and have unit scale."""
         return whitening.moving(trace[self.weights]["fn"], opened.counts)
 
-    def _point(self, trace: Trace, opened: Opened, coordinates: Float[Array, " coordinate"]) -> Point:
+    def _point(self, trace: Trace, opened: Opened, coordinates: Float[Array, " coordinate"]) -> tuple[Point, Array]:
+        """The point at some coordinates, and the log Jacobian."""
         prior, (log_weights, log_u) = trace[self.weights]["fn"], opened.point
         change = opened.unwhiten(coordinates)
         # The data pin down `alpha · w · w`, so `alpha` moves along that ridge. The shear keeps volume.
         shear = 0 if prior.normalised else (jnp.log(prior.alpha) - opened.log_alpha) / 2
         log_u += change[len(log_weights) :] if prior.edges.reversible else 0
-        return Point(log_weights + change[: len(log_weights)] - shear, log_u)
+        pooling = Pooling.of(prior, opened.counts)
+        log_weights, log_jacobian = pooling.shifted(log_weights, change[: len(log_weights)], opened.counts)
+        return Point(log_weights - shear, log_u), log_jacobian
 
     def terms(
         self, trace: Trace, latents: Values, opened: Opened, coordinates: Float[Array, " coordinate"]
     ) -> dict[str, Array]:
         """The terms of the block's sites, with J and the unused states' emissions integrated out."""
-        prior, point = trace[self.weights]["fn"], self._point(trace, opened, coordinates)
+        prior, (point, log_jacobian) = trace[self.weights]["fn"], self._point(trace, opened, coordinates)
         log_prior = collapsed.log_prior(prior, point.log_weights, Pooling.of(prior, opened.counts).multiplicity)
-        terms = {self.weights: jnp.stack([log_prior, collapsed.log_likelihood(prior, opened.counts, point)])}
+        terms = {
+            self.weights: jnp.stack([log_prior + log_jacobian, collapsed.log_likelihood(prior, opened.counts, point)])
+        }
         terms[self.likelihood] = self._evidence(trace).along(latents[self.likelihood]) if self.hidden else jnp.zeros(1)
         if self.emissions:
             site, used = trace[self.emissions], opened.counts.visits > 0
@@ -273,11 +283,8 @@ class MarkovBlock:
         self, key: PRNGKeyArray, trace: Trace, latents: Values, opened: Opened, coordinates: Float[Array, " coordinate"]
     ) -> Values:
         """New values of the sites that the block owns."""
-        keys, prior, point = (
-            jax.random.split(key, 3),
-            trace[self.weights]["fn"],
-            self._point(trace, opened, coordinates),
-        )
+        keys, prior = jax.random.split(key, 3), trace[self.weights]["fn"]
+        point = self._point(trace, opened, coordinates)[0]
         log_weights = Pooling.of(prior, opened.counts).share_out(keys[0], prior, point.log_weights)
         values = {
             self.weights: collapsed.restore(keys[1], prior, opened.counts, point._replace(log_weights=log_weights))

@@ -4,9 +4,11 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from typing import TypeVar
 
 import jax
+from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 Result = TypeVar("Result")
@@ -40,6 +42,7 @@ def run_side_by_side(
 
     with (
         tqdm(total=num_ticks, desc=description, unit="sweep", disable=not progress_bar) as bar,
+        threadpool_limits(1, "blas") if len(jobs) > 1 else nullcontext(),
         ThreadPoolExecutor(os.cpu_count()) as pool,
     ):
         futures = [pool.submit(run, job) for job in jobs]

@@ -22,7 +22,7 @@ class EquilibriumWarning(UserWarning):
 def count_pairs(
     trajectories: Sequence[Int[np.ndarray, " step"]], num_states: int, lag: int, stride: int
 ) -> Float[np.ndarray, "state state"]:
-    """Pairs of states `lag` steps apart, taken every `stride` steps. A pair with a missing (negative) end is skipped."""
+    """Pairs of states `lag` steps apart, taken every `stride` steps. One with a negative (missing) end is skipped."""
     source, target = (
         np.concatenate([each[part] for each in trajectories]) for part in (np.s_[:-lag:stride], np.s_[lag::stride])
     )

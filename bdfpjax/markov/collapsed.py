@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.nn import log_softmax, logsumexp, softplus
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -17,6 +16,7 @@ from bdfpjax.markov.counts import Counts
 from bdfpjax.markov.priors import LogShapes, TransitionPrior
 from bdfpjax.markov.transitions import Transitions
 from bdfpjax.numerics.draws import log_gamma
+from bdfpjax.numerics.fusion import materialise
 from bdfpjax.numerics.gammas import (
     LOG_2,
     SQUASHED_LIMIT,
@@ -25,10 +25,10 @@ from bdfpjax.numerics.gammas import (
     log_gamma_of_exp,
     log_gamma_ratio,
 )
+from bdfpjax.numerics.pair_sums import weighted_pair_logs
 
 # The log of a weight that is not there. Unlike minus infinity, it leaves gradients finite.
 ABSENT = -1e30
-MANY_STATES = 64
 
 
 def max_log_scale() -> float:
@@ -86,9 +86,8 @@ def _log_reach(prior: TransitionPrior, counts: Counts, log_u: Float[Array, " sta
     return jnp.logaddexp(log_u[:-1], log_u[-1]) if prior.stationary_start else log_u[:-1]
 
 
-def _log_rates_between(log_reach: Float[Array, " state"]) -> Float[Array, "state state"]:
-    with_half = jnp.logaddexp(log_reach, -LOG_2)
-    return jnp.logaddexp(with_half[:, None], with_half)
+def _with_half(log_reach: Float[Array, " state"]) -> Float[Array, " state"]:
+    return jnp.logaddexp(log_reach, -LOG_2)
 
 
 def _log_row_shapes(prior: TransitionPrior, shapes: LogShapes) -> Float[Array, " state"]:
@@ -127,12 +126,11 @@ def log_likelihood(prior: TransitionPrior, counts: Counts, point: Point) -> Floa
     moves = seen.forward * _log_share(here, there) + seen.backward * _log_share(there, here)
     total += (seen.share * (seen.source != seen.target) * moves).sum()
     total -= (jnp.diag(counts.matrix) * softplus(-log_reach)).sum()
-    # With many states this one term over all pairs takes most of the time, and shapes are too small to need float64.
-    dtype = jnp.float32 if prior.num_states > MANY_STATES else log_reach.dtype
-    between = _log_rates_between(log_reach.astype(dtype)) * (prior.edges.allowed & ~np.eye(len(log_reach), dtype=bool))
-    by_row = jnp.dot(between, jnp.exp(shapes.column).astype(dtype), precision="highest")
+    # Off the diagonal, a reversible chain's shapes are the products of these.
+    weights, mask = jnp.exp((shapes.row + shapes.column) / 2), prior.edges.allowed if prior.edges.forbidden else None
+    total -= weighted_pair_logs(mask, weights, _with_half(log_reach))
     on_diagonal = prior.edges.allowed.diagonal() * jnp.exp(shapes.diagonal) * softplus(log_reach)
-    return total - (jnp.exp(shapes.row) * by_row / 2 + on_diagonal).sum()
+    return total - on_diagonal.sum()
 
 
 def log_constant(prior: TransitionPrior, counts: Counts) -> Float[Array, ""]:
@@ -176,9 +174,8 @@ def restore(key: PRNGKeyArray, prior: TransitionPrior, counts: Counts, point: Po
     if prior.edges.reversible:
         crossings += (source != target) * counts.matrix[target, source]
         log_reach = _log_reach(prior, counts, point.log_u)
-        log_rate += jnp.where(
-            source == target, softplus(log_reach)[source], _log_rates_between(log_reach)[source, target]
-        )
+        halves, own = materialise((_with_half(log_reach), softplus(log_reach)))
+        log_rate += jnp.where(source == target, own[source], jnp.logaddexp(halves[source], halves[target]))
     (edge_key, scale_key), shapes = jax.random.split(key), prior.log_shapes(point.log_weights)
     edges = draw_squashed(edge_key, jnp.logaddexp(shapes.at(source, target), jnp.log(crossings)), log_rate)
     packed = jnp.concatenate([jnp.arcsinh(point.log_weights), edges])
@@ -212,6 +209,21 @@ class Pooling(NamedTuple):
     def pool(self, log_weights: Float[Array, " state"]) -> Float[Array, " state"]:
         total = logsumexp(jnp.where(self.pooled, log_weights, ABSENT))
         return jnp.where(self.pooled, jnp.where(self.multiplicity > 0, total, ABSENT), log_weights)
+
+    def shifted(
+        self, log_weights: Float[Array, " state"], change: Float[Array, " state"], counts: Counts
+    ) -> tuple[Float[Array, " state"], Float[Array, ""]]:
+        """Pooled log weights after a change, and the log Jacobian. The pool's change is to its `asinh`, for its tail."""
+
+        def ceiling(log_weights: Array) -> Array:
+            return logsumexp(jnp.where(self.pooled, ABSENT, log_weights)) - jnp.log1p(counts.degrees.sum())
+
+        is_pool = self.pooled & (self.multiplicity > 0) & ~self.pooled.all()
+        squashed = jnp.where(
+            is_pool, jnp.arcsinh(jnp.where(is_pool, log_weights - ceiling(log_weights), 0)) + change, 0
+        )
+        moved = jnp.where(is_pool, ceiling(log_weights + change) + jnp.sinh(squashed), log_weights + change)
+        return moved, jnp.log(jnp.cosh(squashed)).sum()
 
     def share_out(self, key: PRNGKeyArray, prior: TransitionPrior, log_weights: Array) -> Float[Array, " state"]:
         drawn = log_gamma(key, jnp.full(len(log_weights), prior.alpha0 / prior.num_states, float))

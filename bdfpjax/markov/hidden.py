@@ -76,10 +76,10 @@ class HiddenMarkov(SequenceDistribution):
         validate_args: bool | None = None,
     ) -> None:
         self.emissions = emissions
-        built_in = isinstance(emissions, Emissions)
         step_shape = emissions.family.step_shape if isinstance(emissions, Emissions) else emissions.event_shape
         super().__init__(transitions, lengths, padded_to, step_shape, validate_args)
-        shape, full = emissions.packed.shape[:-1] if built_in else emissions.batch_shape, self._table_shape
+        shape = emissions.packed.shape[:-1] if isinstance(emissions, Emissions) else emissions.batch_shape
+        full = self._table_shape
         if shape not in (full, full[1:], (1, full[1])):
             raise ValueError(f"The emissions are for a batch of shape {shape}, but the chain has {full[1]} states.")
 

@@ -4,6 +4,7 @@ Unused states, and links between groups of states that no sequence crosses betwe
 They would add slow modes that the data know nothing of.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,8 +34,11 @@ def find_groups(counts: Float[np.ndarray, "draw state state"]) -> Int[np.ndarray
 
 def generator(matrices: Matrices) -> Matrices:
     """The identity less each matrix. The diagonal is summed from the other entries, so rare exits keep their digits."""
-    between = matrices * (1 - np.eye(matrices.shape[-1]))
-    return between.sum(-1)[..., None] * np.eye(matrices.shape[-1]) - between
+    generators = -matrices
+    diagonal = np.einsum("dii->di", generators)
+    diagonal[:] = 0
+    diagonal[:] = -generators.sum(2)
+    return generators
 
 
 def solve_free(
@@ -49,28 +53,42 @@ def solve_free(
     return np.linalg.solve(np.where(free[..., None], leaky, identity), right[..., None])[..., 0]
 
 
-def _normalise(logs: Matrices, kept: Bool[np.ndarray, "draw state state"]) -> tuple[Matrices, np.ndarray]:
-    """Each row's kept entries as shares, and the log of their sum. Both are void if none is kept."""
-    logs = np.where(kept, logs, -np.inf)
-    top = np.nan_to_num(logs.max(-1, keepdims=True), neginf=0)
-    shares = np.exp(logs - top)
-    total = np.maximum(shares.sum(-1, keepdims=True), np.finfo(float).tiny)
-    return shares / total, (top + np.log(total))[..., 0]
+def _restrict(log_matrices: Matrices, groups: Int[np.ndarray, "draw state"]) -> tuple[sparse.csr_array, np.ndarray]:
+    """Each used row's shares within its group, flattened; and the log of what they summed to."""
+    (num_draws, size), used = groups.shape, groups != UNUSED
+    together = groups[..., None] == np.where(used, groups, UNUSED - 1)[:, None]
+    top = log_matrices.max(2, where=together, initial=-np.finfo(float).max)
+    kept = log_matrices > (top + np.log(NEGLIGIBLE))[..., None]
+    draw, source, target = np.nonzero((kept | kept.mT) & together)
+    shares = np.exp(log_matrices[draw, source, target] - top[draw, source])
+    totals = np.bincount(draw * size + source, shares, groups.size).reshape(groups.shape).clip(1)
+    flat = sparse.csr_array((shares / totals[draw, source], (draw, source * size + target)), (num_draws, size**2))
+    return flat, np.where(used, top + np.log(totals), 0)
 
 
-def _decay_rates(matrices: Matrices, groups: Int[np.ndarray, "draw state"], reversible: bool) -> np.ndarray:
-    identity = np.eye(matrices.shape[1])
+def _dense(flat: sparse.csr_array) -> Matrices:
+    """A state with no entries stays where it is."""
+    matrices = flat.toarray().reshape(flat.shape[0], math.isqrt(flat.shape[1]), -1)
+    np.einsum("dii->di", matrices)[~matrices.any(2)] = 1
+    return matrices
+
+
+def _decay_rates(generators: Matrices, groups: Int[np.ndarray, "draw state"], reversible: bool) -> np.ndarray:
     # An unused state decays at once, which sorts it last.
-    generators = generator(matrices) + (groups == UNUSED)[..., None] * identity
-    if reversible:
-        gaps = np.linalg.eigvalsh(np.where(identity, generators, -np.sqrt(matrices * matrices.mT)))
-    else:
-        gaps = np.linalg.eigvals(generators)
+    rank, diagonal = np.arange(groups.shape[1]), np.einsum("dii->di", generators) + (groups == UNUSED)
+    similar = -np.sqrt(generators * generators.mT) if reversible else generators.copy()
+    np.einsum("dii->di", similar)[:] = diagonal
+    gaps = np.linalg.eigvalsh(similar) if reversible else np.linalg.eigvals(similar)
     with np.errstate(divide="ignore"):
         rates = np.sort(-np.log1p(np.clip(np.abs(gaps) ** 2 - 2 * gaps.real, -1, 0)) / 2)
-    rank, is_first = np.arange(len(identity)), groups == np.arange(len(identity))
-    known = (is_first.sum(1, keepdims=True) <= rank) & (rank < (groups != UNUSED).sum(1, keepdims=True))
+    known = ((groups == rank).sum(1, keepdims=True) <= rank) & (rank < (groups != UNUSED).sum(1, keepdims=True))
     return np.where(known, np.abs(rates), np.nan)[:, 1:]
+
+
+def _shares_in_groups(log_weights: Float[np.ndarray, "draw state"], groups: np.ndarray) -> np.ndarray:
+    cells, log_totals = (np.arange(len(groups))[:, None], groups), np.full((len(groups), groups.shape[1] + 1), -np.inf)
+    np.logaddexp.at(log_totals, cells, log_weights)
+    return np.where(groups != UNUSED, np.exp(log_weights - log_totals[cells]), 0)
 
 
 class Occupied(NamedTuple):
@@ -89,19 +107,14 @@ class Occupied(NamedTuple):
         cls, log_matrices: Matrices, log_stationary: Float[np.ndarray, "draw state"] | None, groups: np.ndarray
     ) -> "Occupied":
         """`log_stationary` is None unless the chain is reversible. `groups` are as `find_groups` numbers them."""
-        used = groups != UNUSED
-        together = (groups[..., None] == groups[:, None]) & used[..., None]
-        matrices, log_kept = _normalise(log_matrices, together)
-        matrices = np.where(matrices.any(2, keepdims=True), matrices, together * np.eye(groups.shape[1]))
-        matrices *= np.maximum(matrices, matrices.mT) > NEGLIGIBLE
+        (flat, log_kept), used = _restrict(log_matrices, groups), groups != UNUSED
+        generators = generator(_dense(flat))
         if log_stationary is None:
-            weights = solve_free(generator(matrices).mT, used, used * 1.0)
-            log_weights = np.log(np.maximum(np.abs(weights), np.finfo(float).tiny))
+            log_weights = np.log(np.abs(solve_free(generators.mT, used, used * 1.0)) + np.finfo(float).tiny)
         else:
             log_weights = log_stationary + log_kept
-        stationary = np.diagonal(_normalise(log_weights[:, None], together)[0], axis1=1, axis2=2).copy()
-        rates = _decay_rates(matrices, groups, log_stationary is not None)
-        return cls(sparse.csr_array(matrices.reshape(len(groups), -1)), stationary, log_kept, groups, rates)
+        rates = _decay_rates(generators, groups, log_stationary is not None)
+        return cls(flat, _shares_in_groups(log_weights, groups), log_kept, groups, rates)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Occupied"]) -> "Occupied":
@@ -118,9 +131,7 @@ class Occupied(NamedTuple):
 
     def matrices(self) -> Matrices:
         """An unused state stays where it is."""
-        dense = self.flat.toarray().reshape(*self.groups.shape, -1)
-        np.einsum("dii->di", dense)[self.groups == UNUSED] = 1
-        return dense
+        return _dense(self.flat)
 
     def relabel(self, labels: Int[np.ndarray, "draw state"], num_labels: int) -> "Occupied":
         """Give each used state its new number. Any other state's label is ignored."""

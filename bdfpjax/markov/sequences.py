@@ -56,8 +56,8 @@ class Sequences:
         """From the user's layout. Padding is never read."""
         if jnp.shape(array)[: len(self.shape)] != self.shape:
             raise ValueError(f"Expected an array that starts with shape {self.shape}, not {jnp.shape(array)}.")
-        array = jax.lax.optimization_barrier(jnp.asarray(array))
-        return array if self.padded_to is None else array[self._cells()]
+        whole = jax.lax.optimization_barrier(jnp.asarray(array))
+        return whole if self.padded_to is None else whole[self._cells()]
 
     def lay_out(self, array: Shaped[Array, "step ..."]) -> Shaped[Array, "..."]:
         """To the user's layout, padded with NaN, or with -1 for integers."""

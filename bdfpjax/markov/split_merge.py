@@ -148,7 +148,9 @@ def split_or_merge(
         rest += jnp.where(is_apart, partners[pair[1]], -jnp.log(num_states - used.sum())) - jnp.log(used.sum())
         valid = used[pair].all()
         if prior.edges.reversible:
-            rest -= jnp.where(is_apart, norm.logpdf(*point.log_u[pair], _u_spread(counts, pair[1])), 0)
+            rest -= jnp.where(
+                is_apart, norm.logpdf(point.log_u[pair[1]], point.log_u[first], _u_spread(counts, pair[1])), 0
+            )
             valid &= (collapsed.exits(prior, counts)[pair] > 0).all()
         return parameters, jnp.where(region.inside, by_step, 0), jnp.where(valid | ~is_apart, rest, jnp.nan)
 

@@ -15,7 +15,7 @@ from bdfpjax.numerics.draws import accepts, to_choice, to_normal, uniform_arrays
 
 
 def stretch_transient(key: PRNGKeyArray, prior: TransitionPrior, counts: Counts, point: Point) -> Point:
-    """For one such state, a random walk on `asinh` of its `log_u`, half the time with the opposite step in its weight."""
+    """A random walk on `asinh` of one such state's `log_u`, half the time with its weight moved against it."""
     between = counts.matrix * (1 - jnp.eye(prior.num_states))
     transient = ~between.any(0) & between.any(1)
 

@@ -84,8 +84,8 @@ class GaussianEmissions(EmissionPrior):
         resolution: Float[ArrayLike, "*#channel"] = 0.0,
         validate_args: bool | None = None,
     ) -> None:
-        self.loc, self.loc_weight, self.scale = loc, loc_weight, scale
-        self.concentration, self.resolution = concentration, resolution
+        given = (jnp.asarray(each, float) for each in (loc, loc_weight, scale, concentration, resolution))
+        self.loc, self.loc_weight, self.scale, self.concentration, self.resolution = given
         num_parameters = self._num_parameters(num_channels or 1)
         super().__init__(num_states, num_parameters, step_shape_of(num_channels), validate_args)
 
@@ -120,7 +120,7 @@ class GaussianEmissions(EmissionPrior):
         loc, log_scale, half_precision = materialise((loc, log_scale, jnp.exp(-2 * log_scale) / 2))
         return sum_over_channels(term, loc, log_scale, half_precision, *jnp.split(data, 3))
 
-    def _centre(self, data: Data, path: Path, num_states: int, loc_weight: ArrayLike) -> tuple[Array, ...]:
+    def _centre(self, data: Data, path: Path, num_states: int, loc_weight: Array) -> tuple[Array, ...]:
         """By state: the counts, the posterior's weight and loc, and the blur; and each step's distance from its loc."""
         (y, known, _), (total, count, blur) = jnp.split(data, 3), jnp.split(sum_by_state(data, path, num_states), 3, 1)
         weight = loc_weight + count

@@ -62,7 +62,7 @@ class PoissonEmissions(EmissionPrior):
         concentration: Float[ArrayLike, "*#channel"] = 1.0,
         validate_args: bool | None = None,
     ) -> None:
-        self.mean_rate, self.concentration = mean_rate, concentration
+        self.mean_rate, self.concentration = jnp.asarray(mean_rate, float), jnp.asarray(concentration, float)
         num_parameters = self._parameters_per_channel * (num_channels or 1)
         super().__init__(num_states, num_parameters, step_shape_of(num_channels), validate_args)
 
@@ -89,7 +89,7 @@ class PoissonEmissions(EmissionPrior):
     def table(self, parameters: Parameters, data: Data) -> Float[Array, "state step"]:
         return jnp.matmul(jnp.concatenate([parameters, -jnp.exp(parameters)], 1), data, precision="highest")
 
-    def _rate_posterior(self, counts: ArrayLike, sizes: ArrayLike) -> _Gamma:
+    def _rate_posterior(self, counts: Array, sizes: Array) -> _Gamma:
         return _Gamma(self.concentration + counts, self.concentration / self.mean_rate + sizes)
 
     def posterior(self, data: Data, path: Path, num_states: int) -> Posterior:

@@ -63,7 +63,7 @@ class CategoricalEmissions(EmissionPrior):
         concentration: Float[ArrayLike, "*#symbol"] = 1.0,
         validate_args: bool | None = None,
     ) -> None:
-        self.concentration, self.num_symbols = concentration, int(num_symbols)
+        self.concentration, self.num_symbols = jnp.asarray(concentration, float), int(num_symbols)
         num_parameters = (num_channels or 1) * (self.num_symbols - 1)
         super().__init__(num_states, num_parameters, step_shape_of(num_channels), validate_args)
 
@@ -146,7 +146,7 @@ class MultinomialEmissions(EmissionPrior):
         concentration: Float[ArrayLike, "*#channel"] = 1.0,
         validate_args: bool | None = None,
     ) -> None:
-        self.concentration = concentration
+        self.concentration = jnp.asarray(concentration, float)
         super().__init__(num_states, num_channels - 1, step_shape_of(num_channels), validate_args)
 
     def unpack(self, value: Float[ArrayLike, "*batch state parameter"], total_count: ArrayLike = 1) -> Emissions:

@@ -60,7 +60,9 @@ def tabulate(emissions: Distribution, y: Float[Array, "step ..."], num_states: i
             for array, rank in [(emissions.loc, 3), (emissions.covariance_matrix, 4)]
         )
         by_state = [jnp.broadcast_to(array, (num_states, *array.shape[1:])) for array in (loc, covariance)]
-        return jax.vmap(condition, (0, 0, None, None))(*by_state, values, known)[0] - LOG_2PI / 2 * known.sum(0)
+        return jax.vmap(condition, (0, 0, None, None))(by_state[0], by_state[1], values, known)[
+            0
+        ] - LOG_2PI / 2 * known.sum(0)
     entries = emissions.base_dist if isinstance(emissions, Independent) else emissions
     absent = jnp.isnan(y)[:, None].reshape(*y[:, None].shape[: y.ndim + 1 - entries.event_dim], -1)
     if entries.event_dim:
