@@ -213,7 +213,7 @@ class Pooling(NamedTuple):
     def shifted(
         self, log_weights: Float[Array, " state"], change: Float[Array, " state"], counts: Counts
     ) -> tuple[Float[Array, " state"], Float[Array, ""]]:
-        """Pooled log weights after a change, and the log Jacobian. The pool's change is to its `asinh`, for its tail."""
+        """Pooled log weights after a change, and the log Jacobian. The pool changes in `asinh`, for its tail."""
 
         def ceiling(log_weights: Array) -> Array:
             return logsumexp(jnp.where(self.pooled, ABSENT, log_weights)) - jnp.log1p(counts.degrees.sum())
