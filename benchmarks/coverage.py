@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 from deeptime.markov import TransitionCountEstimator
-from deeptime.markov.msm import BayesianMSM
+from deeptime.markov.msm import BayesianMSM, MaximumLikelihoodMSM
 
 import bdfpjax as bd
 from benchmarks.sequences import SHAPES, metastable, simulate, slowest_timescale
@@ -21,9 +21,15 @@ def chains(first_seed, count=100):
         yield simulate(rng, weights, int(min(30 * 10 ** rng.random() * truth, 300_000))), len(weights), truth
 
 
+def bayesian_msm(counts, num_samples, **options):
+    """deeptime's draws. The counts are those of a Markov chain, so they need no correction for correlation."""
+    start = MaximumLikelihoodMSM().fit_fetch(counts)
+    return BayesianMSM(num_samples, **options).fit_from_msm(start, ignore_counting_mode=True).fetch_model().samples
+
+
 def deeptime_interval(path):
     counts = TransitionCountEstimator(1, "sample").fit_fetch(path).submodel_largest()
-    samples = BayesianMSM(300, n_steps=50).fit(counts, ignore_counting_mode=True).fetch_model().samples
+    samples = bayesian_msm(counts, 300, n_steps=50)
     return np.quantile([sample.timescales(1)[0] for sample in samples], [0.025, 0.975])
 
 

@@ -13,6 +13,7 @@ from numpyro import distributions as dist
 
 import bdfpjax as bd
 from bdfpjax.cli import main
+from benchmarks import sequences
 
 
 def fit(shape, num_features=10):
@@ -47,6 +48,19 @@ def counts():
     )
 
 
+def hmm(emission, num_states, num_steps, **settings):
+    y, options, _ = sequences.planted_hmm(7, emission, num_states, num_steps)
+    fit = bd.fit_hmm(y, **options, **settings, progress_bar=False)
+    print(fit, file=sys.stderr)
+    fit.states()
+
+
+def chain(size):
+    rng = np.random.default_rng(7)
+    path = sequences.simulate(rng, sequences.metastable(rng, "sparse", size), 200_000)
+    bd.fit_chain(path, progress_bar=False).timescales()
+
+
 def demo():
     with tempfile.TemporaryDirectory() as folder:
         main(["demo", "--figure", f"{folder}/demo.png"])
@@ -58,6 +72,10 @@ CASES = {
     "fit-large": lambda: fit((48, 1000, 10), 20),
     "model-gaussian": lambda: run_model(gaussian, bd.planted_panel(7, (24, 500, 4)).y),
     "model-poisson": lambda: run_model(poisson, counts()),
+    "chain": lambda: chain(30),
+    "hmm-small": lambda: hmm("poisson", 3, 500),
+    "hmm": lambda: hmm("gaussian", 6, 10_000),
+    "hmm-million": lambda: hmm("gaussian", 30, 1_000_000, truncation=32, num_chains=2, num_warmup=200, num_samples=100),
     "demo": demo,
 }
 

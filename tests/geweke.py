@@ -46,7 +46,9 @@ def z_scores(draw, step, statistics, num_replicates=3000, num_steps=15, seed=0):
         first = draw(jax.random.fold_in(key, num_steps))
         last = jax.lax.fori_loop(0, num_steps, lambda i, state: step(jax.random.fold_in(key, i), state), first)
         before, after = statistics(first), statistics(last)
-        return {name: jnp.asarray(after[name], float) - before[name] for name in before}
+        # A statistic that a move only packs and unpacks differs by rounding alone, which has no standard error.
+        same = {name: jnp.isclose(after[name] * 1.0, before[name], rtol=1e-5, atol=1e-6) for name in before}
+        return {name: jnp.where(same[name], 0, after[name] * 1.0 - before[name]) for name in before}
 
     keys = jax.random.split(jax.random.key(seed), num_replicates)
     drift = {name: np.asarray(value, np.float64) for name, value in jax.lax.map(replicate, keys).items()}

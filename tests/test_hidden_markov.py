@@ -75,7 +75,11 @@ def test_path_draws(name, in_blocks):
     counts, expected = np.bincount(drawn @ 3 ** np.arange(6, -1, -1), minlength=len(every)), len(drawn) * chances
     common = expected > 5
     assert counts[chances == 0].sum() == 0 and (drawn != first).any(1).mean() > 0.5
-    assert stats.chisquare(*(np.append(each[common], each[~common].sum()) for each in (counts, expected))).pvalue > 1e-4
+    # Rare paths are pooled with the likeliest.
+    pooled = np.where(common, np.arange(len(every)), chances.argmax())
+    assert (
+        stats.chisquare(*(np.bincount(pooled, each, len(every))[common] for each in (counts, expected))).pvalue > 1e-4
+    )
 
 
 def _multinomial(y, p):

@@ -71,7 +71,7 @@ def emission_statistics(likelihood, y, path):
 
 def assert_invariant(scores, moved, statistic):
     assert moved[statistic] > 0.2, "the move hardly ever changes anything, so the test shows nothing"
-    assert np.abs(list(scores.values())).max() < Z_LIMIT, {name: round(z, 1) for name, z in scores.items()}
+    assert np.abs(list(scores.values())).max() < Z_LIMIT, str({name: round(float(z)) for name, z in scores.items()})
 
 
 def run_weights(prior, stretch=False):

@@ -35,6 +35,15 @@ def _read_counts(counts: ArrayLike, states: Sequence[Any] | None) -> Observed:
     return Observed(labels, matrix, np.zeros(len(matrix)), [], False)
 
 
+def _with_prior_exits(counts: Float[np.ndarray, "state state"]) -> Float[np.ndarray, "state state"]:
+    """Jeffreys' half count for leaving each state that is seen both to stay and to be left, shared among its exits.
+
+    Without it, a state that is left once could well be a trap, and among hundreds one would set the slowest timescale.
+    """
+    exits = counts - np.diag(np.diag(counts))
+    return counts + 0.5 * (np.diag(counts) > 0)[:, None] * exits / np.maximum(exits.sum(1, keepdims=True), 1)
+
+
 def _listed(matrix: Float[np.ndarray, "state state"]) -> tuple[np.ndarray, np.ndarray]:
     """The seen pairs and their counts, padded so that similar data share a compilation."""
     pairs = np.array(np.nonzero(matrix), np.int32)
@@ -122,7 +131,8 @@ def fit_chain(
         allowed = np.pad(np.asarray(allowed, bool), (0, spare), constant_values=True)
     model = options.model(size + spare, schedule.num_warmup, allowed)
 
-    matrix, (pairs, values) = np.pad(seen.counts, (0, spare)), _listed(seen.counts)
+    pairs, values = _listed(seen.counts if options.paper or alpha is not None else _with_prior_exits(seen.counts))
+    matrix = np.pad(seen.counts, (0, spare))
     groups = np.where(matrix.any(0) | matrix.any(1), find_groups(matrix[None])[0], UNUSED)
     with jax.enable_x64():
         # An HDP's rows each get the whole of `alpha`.

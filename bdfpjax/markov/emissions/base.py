@@ -185,3 +185,8 @@ def impossible_unless(valid: Bool[Array, "channel step"], y: Channels) -> Float[
 
 def is_count(y: Channels) -> Bool[Array, "channel step"]:
     return (y >= 0) & (y == jnp.floor(y)) & jnp.isfinite(y)
+
+
+def log_factorial(counts: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Exactly zero at 0 and 1, where the rounding of `gammaln` would add up over a long series."""
+    return jnp.where(counts > 1, jax.lax.lgamma(counts + 1), 0)

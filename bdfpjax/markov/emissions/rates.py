@@ -4,7 +4,7 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln, xlogy
+from jax.scipy.special import xlogy
 from jax.scipy.stats import norm
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, NegativeBinomial2, Poisson, constraints
@@ -17,6 +17,7 @@ from bdfpjax.markov.emissions.base import (
     Posterior,
     impossible_unless,
     is_count,
+    log_factorial,
     observed_part,
     step_shape_of,
     sum_by_state,
@@ -84,7 +85,7 @@ class PoissonEmissions(EmissionPrior):
 
     def base(self, y: Channels, covariate: Channels | None) -> Float[Array, " step"]:
         counts, sizes = jnp.split(self.prepare(jnp.where(is_count(y), y, jnp.nan), covariate), 2)
-        return impossible_unless(is_count(y), y) + (xlogy(counts, sizes + (counts == 0)) - gammaln(counts + 1)).sum(0)
+        return impossible_unless(is_count(y), y) + (xlogy(counts, sizes + (counts == 0)) - log_factorial(counts)).sum(0)
 
     def table(self, parameters: Parameters, data: Data) -> Float[Array, "state step"]:
         return jnp.matmul(jnp.concatenate([parameters, -jnp.exp(parameters)], 1), data, precision="highest")

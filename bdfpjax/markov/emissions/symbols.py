@@ -18,6 +18,7 @@ from bdfpjax.markov.emissions.base import (
     Posterior,
     impossible_unless,
     is_count,
+    log_factorial,
     observed_part,
     step_shape_of,
     sum_by_state,
@@ -166,7 +167,7 @@ class MultinomialEmissions(EmissionPrior):
 
     def base(self, y: Channels, covariate: Channels | None) -> Float[Array, " step"]:
         counts = jnp.where(is_count(y), y, 0)
-        return impossible_unless(is_count(y), y) + gammaln(counts.sum(0) + 1) - gammaln(counts + 1).sum(0)
+        return impossible_unless(is_count(y), y) + log_factorial(counts.sum(0)) - log_factorial(counts).sum(0)
 
     def table(self, parameters: Parameters, data: Data) -> Float[Array, "state step"]:
         (counts, known), log_probs = jnp.split(data[:-1], 2), _log_probs(parameters, 1)[:, 0]
