@@ -1,4 +1,4 @@
-"""Markov samplers against deeptime and dynamax, compilation excluded: `python -m benchmarks.markov_speed [PART ...]`."""
+"""Markov samplers against their peers, compilation excluded: `python -m benchmarks.markov_speed [PART ...]`."""
 
 import sys
 import time
@@ -125,7 +125,7 @@ def effective_draws():
         columns = np.transpose([[draw.timescales(1)[0], draw.stationary_distribution[0]] for draw in draws])
         theirs = min(float(az.ess(column[None])) for column in columns) / elapsed
         print(
-            f"{shape}, {size} states: {ours:.0f} effective draws a second against {theirs:.2g}, {ours / theirs:.0f} times",
+            f"{shape}, {size} states: {ours:.0f} effective draws/s against {theirs:.3g}, {ours / theirs:.0f} times",
             flush=True,
         )
 

@@ -25,9 +25,16 @@ def test_readme():
 
 
 @pytest.mark.slow
-def test_the_page_on_models():
-    names = run_examples("docs/models.md")
+def test_the_page_on_feature_models():
+    names = run_examples("docs/feature_models.md")
     assert abs(names["signal"] - names["panel"].signal).mean() < 0.1
+
+
+@pytest.mark.slow
+def test_the_pages_on_markov_models():
+    names = run_examples("docs/fit_markov.md")
+    assert 5 < names["opening"].median() < 15 and (names["hmm"].states() == names["level"]).mean() > 0.99
+    assert 7 < run_examples("docs/markov_models.md")["kinetics"].timescales(1).median() < 13
 
 
 @pytest.mark.slow
