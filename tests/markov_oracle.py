@@ -12,8 +12,8 @@ def _log_gamma(rng, shape):
 
 def draw_chains(rng, prior, alpha0, alpha, size, stickiness=0.0):
     """Each draw's first-state law and transition matrix. `alpha0` and `alpha` have one entry for each draw."""
-    weights = np.exp(_log_gamma(rng, np.repeat(alpha0[:, None] / size, size, 1)).clip(-200)) / alpha0[:, None]
-    shares = weights / weights.sum(1, keepdims=True)
+    logs = _log_gamma(rng, np.repeat(alpha0[:, None] / size, size, 1))
+    weights, shares = np.exp(logs) / alpha0[:, None], softmax(logs, 1)
     rows, columns = (np.ones_like(shares), shares) if prior == "hdp" else (weights, weights)
     logs = _log_gamma(rng, rows[..., None] * (alpha[:, None, None] * columns[:, None] + stickiness * np.eye(size)))
     return shares, softmax(np.triu(logs) + np.triu(logs, 1).mT if prior == "shgp" else logs, 2)

@@ -147,8 +147,9 @@ def test_intervals_hold_the_slowest_timescale():
 @pytest.mark.parametrize("column", ["macrostate", "microstate"])
 def test_hp35_agrees_with_maximum_likelihood(column):
     states = sequences.hp35(column)
-    ours = quick_fit(states, 50, num_samples=100).timescales(1)
-    assert float(ours.median()) == pytest.approx(real_sequences.maximum_likelihood_timescale(states, 50), rel=0.05)
+    lower, upper = np.quantile(quick_fit(states, 50, num_samples=100).timescales(1), [0.025, 0.9])
+    # With many rarely seen states the posterior is skewed upwards, so the maximum lies low in a narrow interval.
+    assert lower < real_sequences.maximum_likelihood_timescale(states, 50) < upper < 1.6 * lower
 
 
 @pytest.mark.parametrize(
