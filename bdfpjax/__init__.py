@@ -12,6 +12,8 @@ from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.features import fit_features
 from bdfpjax.fit.hmm import fit_hmm
 from bdfpjax.fit.hmm_fit import HMMFit
+from bdfpjax.fit.network import fit_network
+from bdfpjax.fit.network_fit import NetworkFit
 from bdfpjax.fit.sampling import ConvergenceWarning
 from bdfpjax.infer.kernel import CapacityError, GibbsNUTS
 from bdfpjax.markov.checks import EquilibriumWarning
@@ -25,7 +27,10 @@ from bdfpjax.markov.kinetics import Kinetics
 from bdfpjax.markov.observed import MarkovChain, TransitionCounts
 from bdfpjax.markov.priors import HDP, SHGP
 from bdfpjax.markov.transitions import Transitions
-from bdfpjax.simulate import planted_panel
+from bdfpjax.network.laplace import LaplaceSigmoidNetwork
+from bdfpjax.network.likelihood import SigmoidNetwork
+from bdfpjax.numerics.polya_gamma import polya_gamma
+from bdfpjax.simulate import planted_network, planted_panel
 
 __version__ = version("bdfpjax")
 __all__ = [
@@ -51,18 +56,24 @@ __all__ = [
     "HMMFit",
     "HiddenMarkov",
     "Kinetics",
+    "LaplaceSigmoidNetwork",
     "LinearGaussian",
     "MarkovChain",
     "MultinomialEmissions",
     "NegativeBinomialEmissions",
+    "NetworkFit",
     "PoissonEmissions",
+    "SigmoidNetwork",
     "TransitionCounts",
     "Transitions",
     "fit_chain",
     "fit_features",
     "fit_hmm",
+    "fit_network",
     "jump_process_log_density",
+    "planted_network",
     "planted_panel",
+    "polya_gamma",
     "simulate_beta_process",
     "simulate_jump_process",
 ]

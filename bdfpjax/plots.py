@@ -15,7 +15,7 @@ def plot_features(features: xr.Dataset) -> Figure:
     if count == 0:
         figure.text(0.5, 0.5, "The draws agree on no feature", ha="center")
         return figure
-    alive, membership, loading = features.alive.sortby("time"), features.membership, features.loading
+    alive, membership, loading = features.alive.sortby("time"), features.membership, features.get("loading")
     lifelines, members, loadings = figure.subplots(1, 3, sharey=True, width_ratios=[3, 4, 1.5])
     rows, shade = np.arange(count), {"cmap": "Blues", "vmin": 0, "vmax": 1}
 
@@ -28,6 +28,10 @@ def plot_features(features: xr.Dataset) -> Figure:
     members.set(title="Members", xlabel="objects, sorted by membership", xticks=[])
     figure.colorbar(image, ax=members, label="probability")
 
+    if loading is None:
+        loadings.barh(rows, features.weight)
+        loadings.set(title="Weight", xlabel="log odds")
+        return figure
     limit = float(abs(loading).max())
     image = loadings.imshow(loading, aspect="auto", interpolation="nearest", cmap="RdBu_r", vmin=-limit, vmax=limit)
     loadings.set(title="Loadings", xlabel="variable")

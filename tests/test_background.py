@@ -8,6 +8,7 @@ from scipy import stats
 
 from bdfpjax.features import baselines, factors, trends
 from bdfpjax.numerics.draws import gamma
+from bdfpjax.numerics.drift import MAX_CORRELATION
 from tests.geweke import Z_LIMIT, z_scores
 
 GAPS = np.array([0.3, 2.0, 1.0])
@@ -20,7 +21,7 @@ def draw_factors(key, rank, gaps, num_rows, num_columns):
     log_timescale = factors.LOG_TIMESCALE_MEAN + factors.LOG_TIMESCALE_SD * jax.random.normal(keys[0], (rank,))
     times, index = np.append(0, np.cumsum(gaps)), np.arange(len(gaps) + 1)
     covariance = jnp.exp(-abs(times[:, None] - times) / jnp.exp(log_timescale)[:, None, None])
-    covariance *= factors.MAX_CORRELATION ** abs(index[:, None] - index)
+    covariance *= MAX_CORRELATION ** abs(index[:, None] - index)
     profiles = jnp.linalg.cholesky(covariance) @ jax.random.normal(keys[1], (rank, len(times), num_rows))
     by_factor = factors.FACTOR_SQUARES / jax.random.chisquare(keys[2], factors.FACTOR_DEGREES, (rank,))
     by_column = factors.SPREAD_DEGREES / jax.random.chisquare(keys[3], factors.SPREAD_DEGREES, (num_columns,))

@@ -8,7 +8,7 @@ from numpyro import distributions as dist
 from scipy import special, stats
 
 import bdfpjax as bd
-from bdfpjax.fit import panel_chain, panel_model, sampling
+from bdfpjax.fit import feature_chain, panel_chain, panel_model, sampling
 from benchmarks import panels, recovery
 from tests import oracle
 
@@ -33,7 +33,9 @@ def assert_recovered_up_to_levels(fit):
     """Beside free levels, a feature alive at one end of the series is the same as its opposite at the other times."""
     found = fit.features().sortby("time")
     match = np.abs(PANEL.members[:, None] - found.membership.values).sum(2).argmin(1)
-    assert np.mean((found.membership.values[match] > 0.5) != PANEL.members) < 0.02
+    error = np.abs(found.membership.values[match] - PANEL.members)
+    # The first two features all but cancel, so the data leave the objects that hold both in doubt.
+    assert error[:, ~PANEL.members[:2].all(0)].max() < 0.5 and error.max() < 0.99
     same_times = (found.alive.values[match] > 0.5) == PANEL.alive
     assert (same_times.all(1) | ~same_times.any(1)).all()
 
@@ -147,8 +149,8 @@ def test_nothing_observed_gives_the_prior():
 
 @slow
 def test_slots_grow_and_no_draw_from_before_an_overflow_is_kept(monkeypatch):
-    monkeypatch.setattr(panel_chain, "GROW_AT", np.inf)
-    monkeypatch.setattr(panel_chain, "GROW_BY", 16)
+    monkeypatch.setattr(feature_chain, "GROW_AT", np.inf)
+    monkeypatch.setattr(panel_chain.PanelChain, "grow_by", 16)
     fit = quick_fit(PANEL.y, capacity=2, trends=False, num_samples=300)
     counts = fit.idata.posterior["num_features"].values
     assert counts.shape == (2, 300) and np.median(counts) >= 3 and (counts > 2).mean() > 0.9
@@ -166,7 +168,7 @@ def test_the_ibp_on_a_panel_without_a_variable_axis():
 @slow
 @pytest.mark.parametrize("prior", ["bdfp", "bep"])
 def test_the_papers_model_predicts_new_times_as_importance_sampling_does(prior, monkeypatch):
-    monkeypatch.setattr(panel_chain, "MAX_SNAPSHOTS", 10**4)
+    monkeypatch.setattr(feature_chain, "MAX_SNAPSHOTS", 10**4)
     times, seen = np.array([0.0, 0.6, 1.1, 1.8, 2.5]), np.array([1, 3])
     y = np.full((5, 3), np.nan)
     y[seen] = [[2.1, 1.6, 0.1], [np.nan, -0.3, -1.7]]

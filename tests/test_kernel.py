@@ -16,6 +16,7 @@ from numpyro.infer import MCMC, Predictive
 import bdfpjax as bd
 from bdfpjax.features.model_scores import COUPLED
 from bdfpjax.infer.allocation_block import AllocationBlock
+from bdfpjax.infer.fast_paths import GaussianPath, find_route
 from bdfpjax.infer.model import BoundModel
 
 SIZE = 5  # as many times as objects, so that shapes cannot tell the axes apart
@@ -37,7 +38,8 @@ def gaussian_model(y=None):
 
 def block_for(rest):
     model = BoundModel(lambda: rest(sample_features()), (), {})
-    return AllocationBlock(model, "features", model.start(jax.random.key(0), numpyro.infer.init_to_uniform)[0])
+    values = model.start(jax.random.key(0), numpyro.infer.init_to_uniform)[0]
+    return AllocationBlock(model, "features", find_route(model, "features", values), values)
 
 
 def observe(features, name="y", **options):
@@ -72,7 +74,7 @@ def masked(features):
     ],
 )
 def test_the_fast_path_is_taken_only_when_valid(rest, fast):
-    assert (block_for(rest).gaussian == "y") == fast
+    assert (block_for(rest).fast_path == GaussianPath("y")) == fast
 
 
 ROWS, COLUMNS = np.nonzero(COUNTS > 1)
@@ -244,6 +246,7 @@ def test_another_allocation_conditions_on_the_fast_paths_loadings():
 
     model = BoundModel(model, (), {})
     values = model.start(jax.random.key(0), numpyro.infer.init_to_uniform)[0]
-    loadings = AllocationBlock(model, "features", values).blank_loadings()
-    owners = jax.eval_shape(AllocationBlock(model, "other", values).start, loadings).owners
+    loadings = find_route(model, "features", values).fast_path.blank_latents(model.trace(values))
+    other = AllocationBlock(model, "other", find_route(model, "other", values), values)
+    owners = jax.eval_shape(other.start, loadings).owners
     assert list(loadings) == ["y"] and owners.size > SIZE * Y.shape[2]  # a term for each series, not one in all

@@ -82,7 +82,7 @@ LIKELIHOODS = {"gaussian": Gaussian(), "counts": Counts(0.0), "coupled": Counts(
 
 def refining(key, chain, intensity, scores):
     small = chain.features.filled & (chain.features.num_cells <= 4)
-    return sweep.refine_each(key, chain, intensity, scores, 2 * small, 4.0)
+    return sweep.refine_each(key, chain, intensity, scores.for_refinement(), 2 * small, 4.0)
 
 
 def proposing(proposer):
@@ -90,7 +90,7 @@ def proposing(proposer):
 
 
 def run(move, likelihood, prior="bdfp"):
-    likelihood, prior = LIKELIHOODS[likelihood], PRIORS[prior]()
+    likelihood, prior = LIKELIHOODS.get(likelihood, likelihood), PRIORS[prior]()
 
     def draw(key):
         keys = jax.random.split(key, 3)
@@ -137,7 +137,7 @@ def test_all_moves_under_the_ibp():
 
 
 def exchanging(key, chain, intensity, scores):
-    return sweep.exchange_members(key, chain, intensity, scores, 3)
+    return sweep.exchange_members(key, chain, intensity, scores.for_refinement(), 3)
 
 
 @pytest.mark.parametrize(

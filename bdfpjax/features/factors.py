@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bdfpjax.numerics.draws import gamma, open_uniform, random_walk, to_normal, uniform_arrays
+from bdfpjax.numerics.drift import correlations, draw_series
 from bdfpjax.numerics.fusion import materialise
 
 # Priors, for data of unit scale and times whose typical gap is 1.
@@ -19,8 +20,6 @@ FACTOR_DEGREES, FACTOR_SQUARES = 2, 2e-3
 SPREAD_DEGREES = 3
 STARTING_VARIANCE = 0.05
 LOG_TIMESCALE_MEAN, LOG_TIMESCALE_SD = 1.0, 1.5
-# Keeps a profile's innovations above float32's rounding.
-MAX_CORRELATION = 0.9995
 
 
 class Factors(NamedTuple):
@@ -50,42 +49,12 @@ class Factors(NamedTuple):
         return jnp.tensordot(self.profiles, self.scores, (0, 0), precision="highest")
 
 
-def correlations(log_timescale: Float[Array, " rank"], gaps: Float[Array, " gap"]) -> Float[Array, "rank gap"]:
-    """Each profile's correlation across each gap."""
-    return MAX_CORRELATION * jnp.exp(-gaps * jnp.exp(-log_timescale[:, None]))
-
-
 def _normal_equations(
     weight: Float[Array, "item entry"], weighted: Float[Array, "item entry"], design: Float[Array, "rank entry"]
 ) -> tuple[Float[Array, "rank rank item"], Float[Array, "rank item"]]:
     """For each item, its weighted regression on the design."""
     gram = jnp.einsum("rse,ie->rsi", design[:, None] * design, weight, precision="highest")
     return gram, jnp.einsum("re,ie->ri", design, weighted, precision="highest")
-
-
-def _draw_profile(
-    normals: Float[Array, "time row"],
-    correlation: Float[Array, " gap"],
-    precision: Float[Array, "time row"],
-    information: Float[Array, "time row"],
-) -> Float[Array, "time row"]:
-    """Pass the evidence backwards through time, then draw forwards."""
-    if len(correlation) == 0:
-        return (information + jnp.sqrt(1 + precision) * normals) / (1 + precision)
-
-    def gather(later: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        link, normal, precision, information = step
-        precision, information, innovation = precision + later[0], information + later[1], 1 - link**2
-        gain = 1 / (1 + innovation * precision)
-        offset = innovation * gain * information + jnp.sqrt(innovation * gain) * normal
-        return (link**2 * gain * precision, link * gain * information), (link * gain, offset)
-
-    def draw(previous: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        value = step[0] * previous + step[1]
-        return value, value
-
-    nothing, steps = (jnp.zeros_like(normals[0]), (jnp.pad(correlation, (1, 0)), normals, precision, information))
-    return jax.lax.scan(draw, nothing, jax.lax.scan(gather, (nothing, nothing), steps, reverse=True)[1])[1]
 
 
 def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"]) -> Factors:
@@ -156,7 +125,7 @@ def update_factors(
     def draw_profile(r: Int[Array, ""], profiles: Array) -> Array:
         precision, information = (each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r))
         scale = jnp.sqrt(factors.row_variance)
-        standard = _draw_profile(for_profiles[r], correlation[r], precision * scale**2, information * scale)
+        standard = draw_series(for_profiles[r], correlation[r], precision * scale**2, information * scale)
         return profiles.at[r].set((scale * standard).ravel())
 
     profiles = jax.lax.fori_loop(0, rank, draw_profile, factors.profiles.reshape(rank, -1))

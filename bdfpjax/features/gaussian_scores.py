@@ -40,10 +40,14 @@ class GaussianScores:
     noise: PanelNoise
     loading_scale: Float[Array, " variable"]
     single_flips = None
+    pairwise = False
 
     @property
     def num_uniforms(self) -> int:
         return len(self.loading_scale)
+
+    def for_refinement(self) -> "GaussianScores":
+        return self
 
     def focus(self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]) -> "_GaussianFocus":
         held = features.take(slots)

@@ -1,6 +1,6 @@
 """The Poisson process of the features that have a member and cover an observation.
 
-BDFP, BEP and IBP all reduce to it, so one density and one sampler serve the three. See docs/maths.md.
+BDFP, BEP and IBP all reduce to it, so one density and one sampler serve the three. See docs/feature_maths.md.
 """
 
 from typing import NamedTuple

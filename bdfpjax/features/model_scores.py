@@ -45,10 +45,14 @@ class ModelScores:
     owners: Int[Array, " term"]
     num_objects: int
     num_uniforms = 0
+    pairwise = False
 
     @property
     def single_flips(self) -> Int[Array, ""]:
         return jnp.where((self.owners == COUPLED).any(), self.num_objects, 1)
+
+    def for_refinement(self) -> "ModelScores":
+        return self
 
     def focus(self, memory: None, features: Features, slots: Int[Array, " row"]) -> "_ModelFocus":
         return _ModelFocus(self, features, slots)

@@ -1,15 +1,18 @@
 """Moves that change one feature's members and span."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features, pack_members, pack_rows
 from bdfpjax.features.intensity import Intensity
-from bdfpjax.features.scores import Focus, Scores, add_evidence, membership_choices
+from bdfpjax.features.scores import Focus, PairwiseFocus, Scores, add_evidence, membership_choices
 from bdfpjax.numerics.draws import accepts, open_uniform, to_category, to_choice, to_index, to_log_beta
 from bdfpjax.numerics.fusion import materialise
+from bdfpjax.numerics.subsets import sum_over
 
 STAY_OR_STEP = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.int32)
 
@@ -39,6 +42,10 @@ def update_members(
     log_weight = jax.vmap(to_log_beta)(uniforms[1:, 1:], sizes + intensity.weight_shape, rows.num_objects - sizes + 1)
     prior_log_odds = jnp.where(choices, log_weight - jnp.log(-jnp.expm1(log_weight)), 0).sum(1)
     gains = materialise(focus.member_scores(rows.start, rows.stop))
+    if scores.pairwise:
+        return _scan_members(
+            uniforms[0, 1:], rows, gains + prior_log_odds[:, None], cast(PairwiseFocus, focus), max_cells
+        )
     chosen = to_category(uniforms[0, 1:], gains + prior_log_odds[:, None])
     bits = jnp.arange(rows.capacity)[:, None]
     proposed = _with_words(rows, pack_members((chosen >> bits) & 1))
@@ -49,6 +56,42 @@ def update_members(
         changed = keep & (current != chosen).any()
         keep = accepts(uniforms[0, 0], add_evidence(jnp.where(changed, -promised, -jnp.inf), focus, proposed, rows))
     return _select(keep, proposed, rows)
+
+
+def _scan_members(
+    uniforms: Float[Array, " object"],
+    rows: Features,
+    alone: Float[Array, "choice object"],
+    focus: PairwiseFocus,
+    max_cells: Float[ArrayLike, ""],
+) -> Features:
+    """Gibbs updates of one object after another, at the cost of the members and of the objects that change.
+
+    Nobody's scores move until somebody changes, so all are drawn at once and the first change is applied.
+    """
+    index, choices = jnp.arange(rows.num_objects), membership_choices(rows.capacity)
+    bits, lifetime = jnp.arange(rows.capacity)[:, None], (rows.stop - rows.start).astype(float)[:, None]
+
+    def join(objects: Int[Array, " block"], real: Bool[Array, " block"]) -> Float[Array, "choice object"]:
+        new = rows.members[:, objects] & real
+        return focus.knock_on(rows.start, rows.stop, objects, jnp.zeros_like(new), new)
+
+    def next_change(members: Array, scores: Array, first: Int[Array, ""]) -> tuple[Array, ...]:
+        sizes = members.sum(1, keepdims=True) - members + choices[..., None]
+        allowed = ((sizes > 0) & (sizes * lifetime <= max_cells)).all(1)
+        wanted = (to_category(uniforms, jnp.where(allowed, scores, -jnp.inf)) >> bits) & 1 > 0
+        changes = (wanted != members).any(0) & (index >= first)
+        return members, scores, wanted, jnp.where(changes, index, rows.num_objects).min()
+
+    def apply(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        members, scores, wanted, mover = carry
+        scores += focus.knock_on(rows.start, rows.stop, mover[None], members[:, mover, None], wanted[:, mover, None])
+        return next_change(jnp.where(index == mover, wanted, members), scores, mover + 1)
+
+    scores = sum_over(rows.members.any(0), join, alone)
+    start = next_change(rows.members, scores, jnp.where(rows.filled.all(), 0, rows.num_objects))
+    members = jax.lax.while_loop(lambda carry: carry[3] < rows.num_objects, apply, start)[0]
+    return _with_words(rows, pack_members(members))
 
 
 def flip_members(

@@ -44,6 +44,20 @@ class Focus(Protocol):
         """The memory once `rows` are in the slots, with whatever was integrated out drawn afresh."""
 
 
+class PairwiseFocus(Focus, Protocol):
+    """For a likelihood that is a sum over pairs of objects. Its `member_scores` are with no other member."""
+
+    def knock_on(
+        self,
+        start: Int[Array, " row"],
+        stop: Int[Array, " row"],
+        objects: Int[Array, " block"],
+        old: Bool[Array, "row block"],
+        new: Bool[Array, "row block"],
+    ) -> Float[Array, "choice object"]:
+        """The change in everyone else's scores, up to a constant each, when some objects change their memberships."""
+
+
 class Scores(Protocol):
     """A likelihood, given everything but the allocation."""
 
@@ -55,9 +69,16 @@ class Scores(Protocol):
     def single_flips(self) -> Int[Array, ""] | None:
         """How many of a feature's memberships to update one at a time.
 
-        None promises that `Focus.member_scores` add up exactly. Otherwise they only guide a proposal,
+        None promises that `Focus.member_scores` are exact. Otherwise they only guide a proposal,
         and `Focus.log_evidence` must hold the slots' values fixed.
         """
+
+    @property
+    def pairwise(self) -> bool:
+        """Whether `focus` gives a `PairwiseFocus`."""
+
+    def for_refinement(self) -> "Scores":
+        """The scores for members and spans, which follow births, deaths, splits and merges in a sweep."""
 
     def focus(self, memory: Memory, features: Features, slots: Int[Array, " row"]) -> Focus:
         """Single out some slots."""

@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from jaxtyping import Array, ArrayLike
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, Gamma, LogNormal
 
 Hyperparameter: TypeAlias = Distribution | ArrayLike | None
-MAY_BE_ZERO = ("level_scale", "stickiness")
+MAY_BE_ZERO, MAY_BE_NEGATIVE = ("level_scale", "stickiness"), ("weight_loc", "bias")
 
 
 def as_count(name: str, count: Any, least: int) -> int:
@@ -20,11 +21,16 @@ def as_count(name: str, count: Any, least: int) -> int:
     return int(count)
 
 
-def as_numbers(name: str, array: ArrayLike, allow_missing: bool) -> np.ndarray:
-    """A float64 copy, with masked entries as NaN. An impossible entry is an error that gives its index."""
+def as_floats(name: str, array: ArrayLike) -> np.ndarray:
+    """A float64 copy, with masked entries as NaN."""
     if np.ma.asarray(array).dtype.kind not in "biufO":
         raise ValueError(f"{name} must hold real numbers, not {np.asarray(array).dtype}.")
-    numbers = np.ma.filled(np.ma.array(array, np.float64, copy=True), np.nan)
+    return np.ma.filled(np.ma.array(array, np.float64, copy=True), np.nan)
+
+
+def as_numbers(name: str, array: ArrayLike, allow_missing: bool) -> np.ndarray:
+    """The same, but an impossible entry is an error that gives its index."""
+    numbers = as_floats(name, array)
     impossible = np.isinf(numbers) if allow_missing else ~np.isfinite(numbers)
     if impossible.any():
         index = np.argwhere(impossible)[0]
@@ -39,19 +45,37 @@ def as_array(value: Any) -> Array:
 
 
 def as_hyperparameter(name: str, value: Distribution | ArrayLike, shape: tuple[int, ...] = ()) -> Distribution | Array:
-    """A positive value or its prior, checked."""
+    """A value or its prior, checked."""
     own_shape = value.shape() if isinstance(value, Distribution) else np.shape(value)
     if own_shape not in ((), shape):
         allowed = "one value" + (f", or one for each of the {shape[0]} variables" if shape else "")
         raise ValueError(f"{name} must be {allowed}, not of shape {own_shape}.")
     if isinstance(value, Distribution):
-        if value.support.is_discrete or np.any(value.support(np.full(own_shape, -1e-30))):
+        if value.support.is_discrete:
+            raise ValueError(f"The prior for {name} must be continuous.")
+        if name not in MAY_BE_NEGATIVE and np.any(value.support(np.full(own_shape, -1e-30))):
             raise ValueError(f"The prior for {name} must be on the positive numbers, such as a Gamma or LogNormal.")
         return value
     numbers = as_numbers(name, value, allow_missing=False)
-    if (numbers < 0).any() or (name not in MAY_BE_ZERO and (numbers == 0).any()):
+    if name not in MAY_BE_NEGATIVE and (numbers < 0 if name in MAY_BE_ZERO else numbers <= 0).any():
         raise ValueError(f"{name} must be positive, not {value}.")
     return as_array(numbers)
+
+
+def gamma_prior(shape: float, rate: float) -> Distribution:
+    return Gamma(as_array(shape), as_array(rate), validate_args=False)
+
+
+def log_normal_prior(median: ArrayLike, log_sd: float) -> Distribution:
+    return LogNormal(as_array(np.log(median)), as_array(np.full(np.shape(median), log_sd)), validate_args=False)
+
+
+def sample_hyperparameters(given: dict[str, Distribution | Array]) -> dict[str, Any]:
+    """A site for each prior or fixed value."""
+    return {
+        name: numpyro.sample(name, each) if isinstance(each, Distribution) else numpyro.deterministic(name, each)
+        for name, each in given.items()
+    }
 
 
 def check_choice(name: str, value: Any, *choices: Any) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Float
 from numpyro.distributions import Uniform
 
-from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, as_numbers
+from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, as_numbers, gamma_prior
 from bdfpjax.fit.chain_fit import ChainFit, Observed
 from bdfpjax.fit.markov_model import MarkovData
-from bdfpjax.fit.markov_options import MarkovOptions, gamma_prior
+from bdfpjax.fit.markov_options import MarkovOptions
 from bdfpjax.fit.markov_run import MONITORED, MarkovRun
 from bdfpjax.fit.sampling import Schedule, sample_chains
 from bdfpjax.fit.sequence_input import as_sequences, encode, refuse_entries

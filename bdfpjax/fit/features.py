@@ -7,9 +7,11 @@ import jax
 from jaxtyping import ArrayLike
 from numpyro.distributions import Distribution
 
-from bdfpjax.fit.arguments import Hyperparameter, as_count, check_choice
+from bdfpjax.fit.arguments import Hyperparameter, as_count
+from bdfpjax.fit.feature_chain import ChainDraws
 from bdfpjax.fit.feature_fit import FeatureFit
-from bdfpjax.fit.panel_chain import ChainDraws, NeedsFloat64, PanelChain
+from bdfpjax.fit.feature_options import FeatureOptions
+from bdfpjax.fit.panel_chain import NeedsFloat64, PanelChain
 from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.panel_model import PanelModel
 from bdfpjax.fit.sampling import Schedule, sample_chains
@@ -69,32 +71,24 @@ def fit_features(
         Without `num_samples`, each chain takes 600 draws, and up to 2,000 if that brings them to agree.
     """
     schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
-    check_choice("prior", prior, "bdfp", "bep", "ibp")
-    check_choice("preset", preset, None, "paper")
-    paper = preset == "paper"
-    for is_wrong, message in [
-        (prior == "bep" and truncation is None, "prior='bep' needs truncation, its births per unit of time."),
-        (prior != "bep" and (truncation is not None or not stationary), "truncation and stationary need prior='bep'."),
-        (prior == "ibp" and birth_rate is not None, "prior='ibp' has no birth_rate."),
-        (paper and (trends or level_scale is not None), "preset='paper' has no trends and no level_scale."),
-    ]:
-        if is_wrong:
-            raise ValueError(message)
+    options = FeatureOptions(prior, truncation, stationary, preset, alpha, birth_rate).checked()
+    paper = options.paper
+    if paper and (trends or level_scale is not None):
+        raise ValueError("preset='paper' has no trends and no level_scale.")
     panel = PanelInput.read(y, times, not paper, stationary)
 
-    given = {"alpha": alpha, "noise_scale": noise_scale, "loading_scale": loading_scale}
-    given |= {} if prior == "ibp" else {"birth_rate": birth_rate}
-    given |= {"truncation": truncation} if prior == "bep" else {}
-    given |= {} if paper else {"level_scale": level_scale}
+    scales = {"noise_scale": noise_scale, "loading_scale": loading_scale} | (
+        {} if paper else {"level_scale": level_scale}
+    )
     vary_noise = not paper and (noise_scale is None or isinstance(noise_scale, Distribution))
-    model = PanelModel(prior, stationary, not paper, vary_noise, as_count("capacity", capacity, 1), schedule.num_warmup)
+    model = PanelModel(prior, stationary, as_count("capacity", capacity, 1), schedule.num_warmup, not paper, vary_noise)
     consider_trends = (not paper and prior != "ibp") if trends is None else bool(trends)
 
     def run_chains() -> list[ChainDraws]:
-        data = panel.working_data(given, paper)
+        data = panel.working_data(options, scales)
         key, budget = schedule.key(0), SNAPSHOT_BYTES / schedule.num_chains
         start = choose_trend_start(key, model, data, bool(trends), progress_bar) if consider_trends else None
-        return sample_chains(lambda key: PanelChain(key, model, data, start, budget), schedule, ROUNDS, MONITORED)
+        return sample_chains(lambda key: PanelChain.start(key, model, data, start, budget), schedule, ROUNDS, MONITORED)
 
     if not panel.needs_float64:
         with suppress(NeedsFloat64):

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import jax
 
 from bdfpjax.features.priors import CapacityWarning
-from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count
+from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, gamma_prior
 from bdfpjax.fit.hmm_fit import HMMFit
 from bdfpjax.fit.hmm_input import SequenceInput
 from bdfpjax.fit.markov_model import MarkovData
-from bdfpjax.fit.markov_options import MarkovOptions, gamma_prior
+from bdfpjax.fit.markov_options import MarkovOptions
 from bdfpjax.fit.markov_run import MONITORED, MarkovRun, Outgrown
 from bdfpjax.fit.sampling import Schedule, sample_chains
 

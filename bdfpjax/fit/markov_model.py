@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution
 from numpyro.infer import init_to_median
 
+from bdfpjax.fit.arguments import sample_hyperparameters
 from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
 from bdfpjax.infer.threads import ONE_CORE_EACH
 from bdfpjax.markov.counts import Counts
@@ -68,10 +69,7 @@ class MarkovModel:
 
     def __call__(self, data: MarkovData) -> None:
         """The NumPyro model."""
-        values = {
-            name: numpyro.sample(name, given) if isinstance(given, Distribution) else numpyro.deterministic(name, given)
-            for name, given in data.hyperparameters.items()
-        }
+        values = sample_hyperparameters(data.hyperparameters)
         prior, arguments = self._transition_prior(values), dict(data.constants)
         transitions = prior.unpack(numpyro.sample("weights", prior))
         if self.family is None:

@@ -4,15 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
-from numpyro.distributions import Distribution, Gamma
+from numpyro.distributions import Distribution
 
-from bdfpjax.fit.arguments import Hyperparameter, as_array, as_hyperparameter, check_choice
+from bdfpjax.fit.arguments import Hyperparameter, as_hyperparameter, check_choice, gamma_prior
 from bdfpjax.fit.markov_model import MarkovModel
 from bdfpjax.markov.transitions import Edges
-
-
-def gamma_prior(shape: float, rate: float) -> Distribution:
-    return Gamma(as_array(shape), as_array(rate), validate_args=False)
 
 
 class MarkovOptions(NamedTuple):

@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpyro
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from numpyro.distributions import Distribution, biject_to
-from numpyro.infer import init_to_feasible
+from numpyro.distributions import Distribution
 
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.baselines import Baselines, update_levels, update_noise
 from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last, time_sum
-from bdfpjax.features.priors import BDFP, BEP, IBP, FeaturePrior
 from bdfpjax.features.trends import Trends, update_trends
-from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
+from bdfpjax.fit.feature_model import FeatureModel
+from bdfpjax.infer.kernel import GibbsNUTSState
 from bdfpjax.infer.threads import ONE_CORE_EACH
 from bdfpjax.numerics.keys import fast_key
 
@@ -46,34 +45,13 @@ class PanelState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PanelModel:
-    """The structure of the model. Equal structures share their compiled code."""
-
-    prior: str
-    stationary: bool
+class PanelModel(FeatureModel):
     with_levels: bool
     vary_noise: bool
-    capacity: int
-    num_warmup: int
 
-    def _feature_prior(self, values: dict[str, Array], times: Array, num_objects: int) -> FeaturePrior:
-        shared: dict[str, Any] = {"times": times, "num_objects": num_objects, "capacity": self.capacity}
-        if self.prior == "ibp":
-            return IBP(values["alpha"], **shared)
-        if self.prior == "bdfp":
-            return BDFP(values["alpha"], values["birth_rate"], **shared)
-        truncation = values["truncation"]
-        return BEP(values["alpha"], values["birth_rate"], truncation=truncation, stationary=self.stationary, **shared)
-
-    def __call__(self, data: PanelData, baselines: Baselines, trend: Panel) -> None:
+    def __call__(self, data: PanelData, baselines: Baselines, trend: Panel) -> None:  # type: ignore[override]
         """The NumPyro model, given the parts that have conjugate updates of their own."""
-        values = {
-            name: numpyro.sample(name, given) if isinstance(given, Distribution) else numpyro.deterministic(name, given)
-            for name, given in data.hyperparameters.items()
-        }
-        prior = self._feature_prior(values, data.times, data.y.shape[2])
-        features = prior.unpack(numpyro.sample("features", prior))
-        numpyro.deterministic("num_features", features.num_features)
+        values, features = self.sample_features(data, data.y.shape[2])
         likelihood = LinearGaussian(
             features,
             values["noise_scale"] / data.unit / jnp.sqrt(baselines.noise_precision)[:, None],
@@ -83,31 +61,19 @@ class PanelModel:
         )
         numpyro.sample("y", likelihood, obs=objects_last(data.y))
 
-    def _kernel(self) -> GibbsNUTS:
-        return GibbsNUTS(self, init_strategy=init_to_feasible, on_fault="record").for_warmup(self.num_warmup)
-
     @partial(jax.jit, static_argnums=0)
     def start(self, key: PRNGKeyArray, data: PanelData) -> PanelState:
         """No features, levels or trends."""
         baselines, trend = Baselines.blank(*data.y.shape[:0:-1]), jnp.zeros_like(data.y)
-        guesses = {}
-        for name, prior in data.hyperparameters.items():
-            if isinstance(prior, Distribution):
-                guess = data.guesses[name].mean() if prior.shape() == () else data.guesses[name]
-                guesses[name] = jnp.nan_to_num(biject_to(prior.support).inv(guess), posinf=0, neginf=0)
         key, own_key = jax.random.split(key)
-        state = self._kernel().init(key, self.num_warmup, guesses, (data, baselines, trend))
-        return PanelState(state, baselines, trend, fast_key(own_key))
+        return PanelState(self.start_kernel(key, data, baselines, trend), baselines, trend, fast_key(own_key))
 
     @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
     def move_features(self, state: GibbsNUTSState, *arguments: Any) -> tuple[GibbsNUTSState, dict[str, Array], Panel]:
         """One sweep of the kernel, its hyperparameters and statistics, and the features' part of the panel."""
-        kernel, (num_times, _, num_objects) = self._kernel(), arguments[0].y.shape
-        state = kernel.sample(state, arguments, {})
-        values = kernel.postprocess_fn(arguments, {})(state.z)
+        (state, values), (num_times, _, num_objects) = self.sweep_kernel(state, *arguments), arguments[0].y.shape
         signal = Features(values.pop("features"), num_times, num_objects).combine(state.latents["y"])
-        statistics = {name: getattr(state, name) for name in ("diverging", "overflow", "log_density")}
-        return state, values | statistics, objects_last(signal)
+        return state, values, objects_last(signal)
 
 
 @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)

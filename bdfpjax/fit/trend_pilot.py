@@ -57,7 +57,7 @@ def choose_trend_start(
     training[held_back] = np.nan
 
     def run(trend_start: int | None, tick: Tick) -> _Outcome:
-        chain = PanelChain(key, model, data._replace(y=jax.device_put(training)), trend_start)
+        chain = PanelChain.start(key, model, data._replace(y=jax.device_put(training)), trend_start)
         log_total, mean_residual = np.full(len(held_back[0]), -np.inf), np.zeros(y.shape)
         for remaining in range(2 * head_start, 0, -1):
             values = chain.sweep()

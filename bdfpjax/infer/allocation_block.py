@@ -1,17 +1,17 @@
-"""The Gibbs block for one allocation site: picks the scores that are valid for the model and runs the moves."""
+"""The Gibbs block for one allocation site: runs the moves on the scores that are valid for the model."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from bdfpjax.features import gaussian_scores, model_scores, search, sweep
+from bdfpjax.features import model_scores, search, sweep
 from bdfpjax.features.allocation import Features
-from bdfpjax.features.linear_gaussian import LinearGaussian
 from bdfpjax.features.scores import Scores
-from bdfpjax.infer.model import BoundModel, Values, trace_terms
-from bdfpjax.numerics.dependence import depends_on_argument, hoist
+from bdfpjax.infer.fast_paths import Route
+from bdfpjax.infer.model import BoundModel, Values
+from bdfpjax.numerics.dependence import hoist
 
 
 class BlockState(NamedTuple):
@@ -24,37 +24,14 @@ class BlockState(NamedTuple):
 class AllocationBlock:
     """Built afresh in each trace, since it holds that trace's arguments."""
 
-    def __init__(self, model: BoundModel, name: str, values: Values) -> None:
+    def __init__(self, model: BoundModel, name: str, route: Route, values: Values) -> None:
         self.model, self.name, self.values = model, name, values
+        self.readers, self.fast_path = route
         self.trace = model.trace(values)
         self.prior = self.trace[name]["fn"]
         self.features: Features = self.prior.unpack(values[name])
-        gaussians = [other for other in self.trace if self._is_gaussian_on_features(other)]
 
-        def everything(packed: Array) -> tuple[dict[str, Array], list[object]]:
-            changed = values | {name: packed}
-            trace = model.trace(changed)
-            return trace_terms(trace, changed), [
-                (trace[other]["value"], [getattr(trace[other]["fn"], key) for key in LinearGaussian.arg_constraints])
-                for other in gaussians
-            ]
-
-        # The jaxpr proves independence, which no number of trial evaluations could.
-        terms, gaussian_inputs = depends_on_argument(everything, values[name])
-        self.readers = [other for other, depends in terms.items() if depends and other != name]
-        collapsible = len(gaussians) == 1 and self.readers == gaussians and not any(jax.tree.leaves(gaussian_inputs))
-        self.gaussian = gaussians[0] if collapsible else None
-
-    def _is_gaussian_on_features(self, other: str) -> bool:
-        site = self.trace[other]
-        if site["type"] != "sample" or type(site["fn"]) is not LinearGaussian:
-            return False
-        seen = site["fn"].features
-        same_axes = (seen.num_times, seen.num_objects) == (self.features.num_times, self.features.num_objects)
-        plain = site["is_observed"] and site["scale"] is None and jnp.ndim(site["value"]) == 3
-        return plain and same_axes and seen.packed is self.features.packed
-
-    def _model_terms(self, latents: dict[str, Array]) -> model_scores.Terms:
+    def _model_terms(self, latents: Values) -> model_scores.Terms:
         """Other blocks' loadings and paths are conditioned on: integrating them out here would leave them stale."""
 
         def terms(packed: Array) -> Array:
@@ -63,23 +40,16 @@ class AllocationBlock:
 
         return hoist(terms, self.features.packed)
 
-    def blank_loadings(self) -> dict[str, Float[Array, "slot variable"]]:
-        """The loadings that this block owns, by site: those of its one `LinearGaussian` on the fast path."""
-        if self.gaussian is None:
-            return {}
-        return {self.gaussian: jnp.zeros((self.features.capacity, jnp.shape(self.trace[self.gaussian]["value"])[-1]))}
-
-    def start(self, latents: dict[str, Array]) -> BlockState:
-        owners = None if self.gaussian else model_scores.find_owners(self._model_terms(latents), self.features)
+    def start(self, latents: Values) -> BlockState:
+        owners = None if self.fast_path else model_scores.find_owners(self._model_terms(latents), self.features)
         return BlockState(owners, jnp.array(search.MIN_ROUNDS, jnp.int32))
 
     def _scores(
-        self, key: PRNGKeyArray, state: BlockState, latents: dict[str, Array], wanted: Features
+        self, key: PRNGKeyArray, state: BlockState, latents: Values, wanted: Features
     ) -> tuple[Scores, sweep.Chain]:
         """Scores, and a chain that starts from `wanted` unless the model rules that out."""
-        if self.gaussian is not None:
-            site, own = self.trace[self.gaussian], latents[self.gaussian]
-            scores, memory = gaussian_scores.begin_sweep(key, site["fn"], site["value"], wanted, own)
+        if self.fast_path is not None:
+            scores, memory = self.fast_path.begin(key, self.trace, wanted, latents)
             return scores, sweep.Chain(wanted, memory)
         assert state.owners is not None
         terms = self._model_terms(latents)
@@ -92,18 +62,23 @@ class AllocationBlock:
         self,
         key: PRNGKeyArray,
         state: BlockState,
-        latents: dict[str, Array],
+        latents: Values,
         iteration: Int[Array, ""],
         num_warmup: Int[Array, ""],
-    ) -> tuple[Features, BlockState, dict[str, Array], Bool[Array, ""]]:
-        """One sweep, and whether it ever had no free slot."""
+    ) -> tuple[Values, BlockState, Values, Bool[Array, ""]]:
+        """One sweep: the sites and latents that it changed, and whether it ever had no free slot."""
         keys = jax.random.split(key, 5)
         plan = search.plan_sweep(keys[0], self.features, state.num_rounds, iteration, num_warmup)
         intensity = self.prior.intensity()
         scores, chain = self._scores(keys[1], state, latents, plan.features)
         chain, was_full = sweep.restructure(keys[2], chain, intensity, scores, plan.num_rounds, plan.max_features)
+        scores = scores.for_refinement()
         chain = sweep.refine_each(keys[3], chain, intensity, scores, *plan.extra_visits(chain.features))
         chain = sweep.exchange_members(keys[4], chain, intensity, scores, plan.num_pairs)
-        if self.gaussian is not None:
-            latents = latents | {self.gaussian: chain.memory.loadings}
-        return chain.features, state._replace(num_rounds=plan.num_rounds), latents, was_full
+        values, latents = self.fast_path.end(chain.memory) if self.fast_path else ({}, {})
+        return (
+            values | {self.name: chain.features.packed},
+            state._replace(num_rounds=plan.num_rounds),
+            latents,
+            was_full,
+        )

@@ -136,8 +136,8 @@ class GibbsNUTS(MCMCKernel):
         latents: Values = {}
         for name in plan.uncollapsed:
             warnings.warn(_UNCOLLAPSED.format(name=name), stacklevel=2)
-        for name in plan.allocations:
-            latents |= AllocationBlock(model, name, plan.zeros).blank_loadings()
+        for fast_path in plan.fast_paths:
+            latents |= fast_path.blank_latents(model.trace(plan.zeros))
         values, finite = find_start(start_key, model, plan, self._init_strategy, given, latents)
         size = sum(values[name].size for name in plan.continuous)
         for block in plan.chains:
@@ -149,7 +149,10 @@ class GibbsNUTS(MCMCKernel):
             num_warmup=count + self._nuts.num_warmup,
             z=values,
             latents=latents,
-            blocks={name: AllocationBlock(model, name, values).start(latents) for name in plan.allocations},
+            blocks={
+                name: AllocationBlock(model, name, route, values).start(latents)
+                for name, route in plan.allocations.items()
+            },
             chains=chains,
             num_states=count,
             curvatures={name: Curvature(jnp.ones(()), jnp.ones(())) for name in plan.slot_sites},
@@ -181,7 +184,7 @@ class GibbsNUTS(MCMCKernel):
     def _sweep(self, model: BoundModel, before: GibbsNUTSState) -> GibbsNUTSState:
         plan, state = Plan.of(model, self._init_strategy), before
         next_key, refresh_key, key = jax.random.split(state.rng_key, 3)
-        keys = iter(jax.random.split(fast_key(key), 1 + len(plan.allocations) + 2 * len(plan.chains)))
+        keys = iter(jax.random.split(fast_key(key), 3 + len(plan.allocations) + 2 * len(plan.chains)))
 
         if plan.slot_sites:
             occupancy = _occupancy(model, state)
@@ -189,8 +192,9 @@ class GibbsNUTS(MCMCKernel):
             occupancy |= {name: jnp.where(state.i == 0, 1, occupancy[name]) for name in state.chains}
             values = refresh_empty_slots(refresh_key, model, state.z, state.latents, plan.slot_sites, occupancy)
             state = state._replace(z=values)
-        for name in plan.allocations:
-            state = self._move_allocation(next(keys), AllocationBlock(model, name, state.z), state)
+        state = _redraw_unused(next(keys), model, plan, state)
+        for name, route in plan.allocations.items():
+            state = self._move_allocation(next(keys), AllocationBlock(model, name, route, state.z), state)
         opened = {}
         for block in plan.chains:
             name, clock = block.weights, (state.i, state.num_warmup)
@@ -208,6 +212,7 @@ class GibbsNUTS(MCMCKernel):
             for block in plan.chains:
                 own = opened[block.weights], coordinates[block.weights]
                 state = state._replace(z=state.z | block.close(next(keys), model.trace(state.z), state.latents, *own))
+        state = _redraw_unused(next(keys), model, plan, state)
         num_states = sum(((chain.visits > 0).sum() for chain in state.chains.values()), jnp.zeros((), int))
         return state._replace(i=state.i + 1, num_states=num_states, rng_key=next_key)
 
@@ -218,15 +223,15 @@ class GibbsNUTS(MCMCKernel):
         )
 
     def _move_allocation(self, key: PRNGKeyArray, block: AllocationBlock, state: GibbsNUTSState) -> GibbsNUTSState:
-        features, own, latents, was_full = block.update(
+        values, own, latents, was_full = block.update(
             key, state.blocks[block.name], state.latents, state.i, state.num_warmup
         )
         overflow = was_full & (state.i >= state.num_warmup)
         if self._on_fault == "raise":
-            call_if(overflow, partial(_raise_overflow, block.name, features.capacity))
+            call_if(overflow, partial(_raise_overflow, block.name, block.features.capacity))
         return state._replace(
-            z=state.z | {block.name: features.packed},
-            latents=latents,
+            z=state.z | values,
+            latents=state.latents | latents,
             blocks=state.blocks | {block.name: own},
             overflow=state.overflow | overflow,
         )
@@ -245,7 +250,7 @@ class GibbsNUTS(MCMCKernel):
         def all_terms(position: Float[Array, " coordinate"]) -> dict[str, Array]:
             sites, coordinates = unravel(position)
             trace = model.trace(values | sites)
-            replaced: Values = {}
+            replaced = {name: each for path in plan.fast_paths for name, each in path.terms_for_nuts(trace).items()}
             for block in plan.chains:
                 replaced |= block.terms(trace, state.latents, opened[block.weights], coordinates[block.weights])
             return trace_terms(trace, values | sites, state.latents, replaced)
@@ -313,6 +318,14 @@ def _raise_no_start(name: str) -> None:
 def unsound_message(site: str, sweep: int) -> str:
     """What to tell the user when the `unsound` field is first set."""
     return f"In sweep {sweep}, the likelihood of some step of site {site!r} was NaN, or zero in every state."
+
+
+def _redraw_unused(key: PRNGKeyArray, model: BoundModel, plan: Plan, state: GibbsNUTSState) -> GibbsNUTSState:
+    for number, fast_path in enumerate(plan.fast_paths):
+        state = state._replace(
+            z=state.z | fast_path.redraw_unused(jax.random.fold_in(key, number), model.trace(state.z))
+        )
+    return state
 
 
 def _occupancy(model: BoundModel, state: GibbsNUTSState) -> dict[str, Occupancy]:

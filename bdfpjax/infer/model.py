@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution, ExpandedDistribution, Independen
 
 from bdfpjax.features.priors import FeaturePrior
 from bdfpjax.markov.priors import HDP, SHGP
+from bdfpjax.network.likelihood import SigmoidNetwork
 from bdfpjax.numerics.slots import SLOT_OWNER
 
 Site = dict[str, Any]
@@ -43,13 +44,13 @@ def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def _unwrap(fn: Distribution) -> Distribution:
+def unwrap(fn: Distribution) -> Distribution:
     wrappers = ExpandedDistribution | Independent | MaskedDistribution
-    return _unwrap(fn.base_dist) if isinstance(fn, wrappers) else fn
+    return unwrap(fn.base_dist) if isinstance(fn, wrappers) else fn
 
 
-def _is_masked(fn: Distribution) -> bool:
-    return isinstance(fn, MaskedDistribution) or (_unwrap(fn) is not fn and _is_masked(fn.base_dist))
+def is_masked(fn: Distribution) -> bool:
+    return isinstance(fn, MaskedDistribution) or (unwrap(fn) is not fn and is_masked(fn.base_dist))
 
 
 def _refuse(site: Site, reason: str) -> ValueError:
@@ -57,8 +58,8 @@ def _refuse(site: Site, reason: str) -> ValueError:
 
 
 def _check_latent(site: Site) -> None:
-    fn, is_allocation = site["fn"], isinstance(_unwrap(site["fn"]), FeaturePrior)
-    if (is_allocation or SLOT_OWNER in site) and (site["scale"] is not None or _is_masked(fn)):
+    fn, is_allocation = site["fn"], isinstance(unwrap(site["fn"]), FeaturePrior)
+    if (is_allocation or SLOT_OWNER in site) and (site["scale"] is not None or is_masked(fn)):
         raise _refuse(site, "it is scaled or masked. Move it out of that handler.")
     if is_allocation:
         if type(fn).log_prob is not FeaturePrior.log_prob or fn.batch_shape or site["kwargs"].get("sample_shape"):
@@ -69,6 +70,8 @@ def _check_latent(site: Site) -> None:
 
 def _elementwise_log_prob(fn: Distribution, value: Array) -> Array:
     """`to_event` is undone, so that the terms of different objects stay apart."""
+    if type(fn) is SigmoidNetwork:
+        return fn.terms(value)
     return _elementwise_log_prob(fn.base_dist, value) if type(fn) is Independent else fn.log_prob(value)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from bdfpjax.infer.fast_paths import FastPath, Route, find_route
 from bdfpjax.infer.markov_block import MarkovBlock
 from bdfpjax.infer.model import BoundModel, SlotSite, Values
 
@@ -10,7 +11,7 @@ from bdfpjax.infer.model import BoundModel, SlotSite, Values
 class Plan(NamedTuple):
     zeros: Values
     """In the shape of the latent values."""
-    allocations: list[str]
+    allocations: dict[str, Route]
     chains: list[MarkovBlock]
     uncollapsed: list[str]
     """Sites of a chain's weights that are left to NUTS."""
@@ -22,14 +23,20 @@ class Plan(NamedTuple):
         zeros, layout = model.outline(init_strategy)
         found = {name: MarkovBlock.find(model, name, zeros) for name in layout.chains}
         chains = [block for block in found.values() if block is not None]
-        owned = [name for block in chains for name in block.owned]
+        routes = {name: find_route(model, name, zeros) for name in layout.allocations}
+        owned: list[str | None] = [name for block in chains for name in block.owned]
+        owned += [route.fast_path.owned for route in routes.values() if route.fast_path]
         # Without a path, a state's values are ordinary NUTS sites.
         owners = [*layout.allocations, *(block.weights for block in chains if block.hidden)]
         return cls(
             zeros,
-            layout.allocations,
+            routes,
             chains,
             [name for name, block in found.items() if block is None],
             [name for name in layout.continuous if name not in owned],
             {name: slot for name, slot in layout.slot_sites.items() if slot.owner in owners and name not in owned},
         )
+
+    @property
+    def fast_paths(self) -> list[FastPath]:
+        return [route.fast_path for route in self.allocations.values() if route.fast_path]

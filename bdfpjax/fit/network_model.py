@@ -1,0 +1,132 @@
+"""The model behind `fit_network`, and the compiled step of a sweep over it."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from numpyro.distributions import Distribution, Normal
+
+from bdfpjax.fit.feature_model import FeatureModel
+from bdfpjax.infer.kernel import GibbsNUTSState
+from bdfpjax.infer.model import BoundModel
+from bdfpjax.infer.threads import ONE_CORE_EACH
+from bdfpjax.network.likelihood import Network, SigmoidNetwork
+from bdfpjax.network.links import to_pairs
+from bdfpjax.network.ties import PART_SIGNS, Ties, update_ties
+from bdfpjax.numerics.drift import colouring, correlations
+from bdfpjax.numerics.keys import fast_key
+
+# Each part's scale: the one that both directions of a pair share, and in a directed network the one that they do not.
+SOCIABILITY_SCALES, TIE_SCALES = ("sociability_scale", "direction_scale"), ("tie_scale", "one_way_tie_scale")
+
+
+class NetworkData(NamedTuple):
+    """Everything that can change without a new compilation."""
+
+    y: Network
+    times: Float[Array, " time"]
+    typical_gap: Float[Array, ""]
+    hyperparameters: dict[str, Distribution | Array]
+    guesses: dict[str, Array]
+
+    @property
+    def gaps(self) -> Float[Array, " gap"]:
+        return jnp.diff(self.times) / self.typical_gap
+
+
+class NetworkState(NamedTuple):
+    kernel: GibbsNUTSState
+    ties: Ties | None
+    key: PRNGKeyArray
+
+
+def node_logits(sociability: Float[ArrayLike, "part time node"], scales: Any) -> Float[Any, "time node node"]:
+    """What the nodes' own effects add. They are centred, so that they do not compete with the bias."""
+    centred: Any = sociability - sociability.mean(-1, keepdims=True)  # type: ignore[union-attr]
+    sending, receiving = (
+        sum(sign * scale * part for sign, scale, part in zip(signs, scales, centred, strict=False))
+        for signs in PART_SIGNS.T.tolist()
+    )
+    return sending[:, :, None] + receiving[:, None]  # type: ignore[index]
+
+
+@dataclass(frozen=True)
+class NetworkModel(FeatureModel):
+    directed: bool
+    weight_axes: int
+    background: bool
+    """Whether there is a bias for each time, with sociability and ties."""
+    # Each step passes over every pair, and the features move between trajectories anyway.
+    max_tree_depth: ClassVar[int] = 4
+
+    @property
+    def num_parts(self) -> int:
+        return 1 + self.directed
+
+    def weight_prior(self, values: dict[str, Any], size: int) -> tuple[Any, Any]:
+        """The mean and scale of the weights of that many features."""
+        loc, scale = values["weight_loc"], values["weight_scale"]
+        if "between_scale" not in values:
+            return loc, scale
+        return loc * np.eye(size), scale * np.eye(size) + values["between_scale"] * (1 - np.eye(size))
+
+    def _background(self, values: dict[str, Array], data: NetworkData, tie_patterns: Array) -> Network:
+        num_times, num_nodes, _ = data.y.shape
+        bias_link, node_link = (
+            correlations(jnp.log(values[name] / data.typical_gap), data.gaps)
+            for name in ("bias_timescale", "sociability_timescale")
+        )
+        # The data fix each time's bias closely and each node's effect loosely, so only the latter is standardised.
+        spread = values["bias_drift"] * colouring(bias_link)
+        levels = numpyro.sample(
+            "levels", numpyro.distributions.MultivariateNormal(values["bias"], scale_tril=spread, validate_args=False)
+        )
+        steps = numpyro.sample("steps", Normal().expand((self.num_parts, num_times, num_nodes)).to_event(3))
+        sociability = numpyro.deterministic("sociability", jnp.matmul(colouring(node_link), steps, precision="highest"))
+        offset = levels[:, None, None] + node_logits(
+            sociability, [values[name] for name in SOCIABILITY_SCALES[: self.num_parts]]
+        )
+        tie_scales = jnp.stack([values[name] for name in TIE_SCALES[: self.num_parts]])
+        return offset + jnp.tensordot(tie_scales, tie_patterns, 1, precision="highest")
+
+    def __call__(self, data: NetworkData, tie_patterns: Float[Array, "part time node node"] | None) -> None:  # type: ignore[override]
+        """The NumPyro model, given the ties, which have an update of their own."""
+        values, features = self.sample_features(data, data.y.shape[1])
+        shape = (len(data.y), self.capacity, self.capacity)[-self.weight_axes :]
+        weights = numpyro.sample("weights", Normal(*self.weight_prior(values, self.capacity)).expand(shape).to_event())
+        offset = values["bias"] if tie_patterns is None else self._background(values, data, tie_patterns)
+        numpyro.sample("y", SigmoidNetwork(features, weights, offset, directed=self.directed), obs=data.y)
+
+    @partial(jax.jit, static_argnums=0)
+    def start(self, key: PRNGKeyArray, data: NetworkData) -> NetworkState:
+        """No features or ties, and a bias that fits the density."""
+        key, own_key = jax.random.split(key)
+        if not self.background:
+            return NetworkState(self.start_kernel(key, data, None), None, fast_key(own_key))
+        ties, levels = Ties.blank(*data.y.shape[:2], self.directed), jnp.full(len(data.y), data.guesses["bias"])
+        kernel = self.start_kernel(key, data, ties.patterns(data.y.shape[1]), levels=levels)
+        return NetworkState(kernel, ties, fast_key(own_key))
+
+    @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
+    def sweep(
+        self, state: NetworkState, data: NetworkData, with_ties: Bool[ArrayLike, ""]
+    ) -> tuple[NetworkState, dict[str, Array], Float[Array, "side time pair"]]:
+        """The new state, its sites' values and statistics, and the link probabilities from before the ties moved."""
+        arguments = data, None if state.ties is None else state.ties.patterns(data.y.shape[1])
+        kernel, values = self.sweep_kernel(state.kernel, *arguments)
+        likelihood = BoundModel(self, arguments, {}).trace(kernel.z)["y"]["fn"]
+        logits, (next_key, key), ties = likelihood.unmirrored_logits(), jax.random.split(state.key), state.ties
+        if ties is not None:
+            names = TIE_SCALES[: self.num_parts]
+            scales = jnp.stack([values[name] for name in names])
+            update = partial(update_ties, key, ties, scales, likelihood.signs(data.y), logits, data.gaps)
+            ties, scales = jax.lax.cond(with_ties, update, lambda: (state.ties, scales))
+            kernel = kernel._replace(z=kernel.z | dict(zip(names, jnp.log(scales), strict=True)))
+            values |= dict(zip(names, scales, strict=True))
+            values["tie_timescale"] = jnp.exp(ties.log_timescale[0]) * data.typical_gap
+        return NetworkState(kernel, ties, next_key), values, jax.nn.sigmoid(to_pairs(logits, self.directed))

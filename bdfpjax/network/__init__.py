@@ -1,0 +1,1 @@
+"""Dynamic networks: the sigmoid likelihood and its scores for the feature moves."""
