@@ -111,7 +111,7 @@ def test_posterior_matches_importance_sampling():
 
 
 @slow
-@pytest.mark.parametrize(("emission", "num_states"), zip(sequences.EMISSIONS, [10, 4, 8, 5, 6, 3, 7], strict=True))
+@pytest.mark.parametrize(("emission", "num_states"), [*zip(sequences.EMISSIONS, [10, 4, 8, 5, 6, 3, 7], strict=True)])
 def test_planted_states_are_found_by_every_chain(emission, num_states):
     y, options, path = sequences.planted_hmm(100, emission, num_states)
     fit = bd.fit_hmm(y, **options, progress_bar=False)

@@ -129,7 +129,8 @@ def test_link_probabilities_match_importance_sampling(prior, preset, monkeypatch
     monkeypatch.setattr(feature_chain, "MAX_SNAPSHOTS", 10**4)
     alphas, held = oracle.prior_draws(prior, tuple(TINY_TIMES))
     directed, y = preset is None, TINY.copy()
-    y[3, 2, 1] = directed
+    if directed:  # with all twelve pairs seen, the reference would have too few effective draws
+        y[1, 2], y[3, 2, 1], y[3, 1, 0] = np.nan, 1, np.nan
     logits = (default_logits if directed else paper_logits)(np.random.default_rng(1), held.astype(np.float32))
     counted = ~np.eye(3, dtype=bool) if directed else ~np.tri(3, dtype=bool)
     log_weights = np.nansum(special.log_expit((2 * y - 1) * logits)[..., counted], (1, 2))

@@ -11,7 +11,10 @@ from numpyro import distributions as dist
 
 import bdfpjax as bd
 from bdfpjax.features import proposals
-from bdfpjax.infer.model import BoundModel
+from bdfpjax.fit import network_model
+from bdfpjax.fit.feature_options import FeatureOptions
+from bdfpjax.fit.network_input import NetworkInput
+from bdfpjax.infer.model import BoundModel, is_latent
 from bdfpjax.network import links, ties
 from bdfpjax.network import scores as network_scores
 from bdfpjax.numerics import subsets
@@ -22,7 +25,7 @@ from tests.test_moves import CAPACITY, NUM_OBJECTS, PROPOSERS, TIMES, exchanging
 slow = pytest.mark.slow
 SHAPE = (len(TIMES), NUM_OBJECTS, NUM_OBJECTS)
 OBSERVED, OFFSET = np.random.default_rng(0).random(SHAPE) > 0.3, np.random.default_rng(1).normal(-0.7, 0.5, SHAPE)
-LOC, SCALE = 0.8, 1.2
+SCALE = 1.2
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +40,10 @@ class Links:
     num_axes: int
     directed: bool
     integrates: bool = True
+    loc: float = 0.8
 
     def values(self, key):
-        return LOC + SCALE * jax.random.normal(key, (CAPACITY, CAPACITY, len(TIMES))[: self.num_axes])
+        return self.loc + SCALE * jax.random.normal(key, (CAPACITY, CAPACITY, len(TIMES))[: self.num_axes])
 
     def law(self, features, values):
         return bd.SigmoidNetwork(features, values.T, OFFSET, directed=self.directed)
@@ -48,7 +52,7 @@ class Links:
         return jnp.where(OBSERVED, self.law(features, values).sample(key), jnp.nan)
 
     def scores(self, key, features, values, y):
-        scores, weights = network_scores.begin_sweep(key, self.law(features, values), y, features, (LOC, SCALE))
+        scores, weights = network_scores.begin_sweep(key, self.law(features, values), y, features, (self.loc, SCALE))
         return replace(scores, integrates=self.integrates), weights
 
     def values_after(self, values, memory):
@@ -74,7 +78,7 @@ def test_proposal(proposer, likelihood):
 @pytest.mark.parametrize(
     ("move", "likelihood"),
     [
-        ("update_members", Links(1, False)),
+        ("update_members", Links(1, False, loc=3.0)),
         pytest.param("update_members", Links(2, True), marks=slow),
         pytest.param("update_span", Links(1, True), marks=slow),
         pytest.param("update_span", Links(2, False), marks=slow),
@@ -97,7 +101,7 @@ def test_nodes_that_ignore_each_others_changes_are_caught(monkeypatch):
     knock_on = network_scores._NetworkFocus.knock_on
     monkeypatch.setattr(network_scores._NetworkFocus, "knock_on", lambda *given: knock_on(*given) * (len(given[3]) > 1))
     isolate("update_members", monkeypatch)
-    scores, _ = run(refining, Links(1, True), "bep")
+    scores, _ = run(refining, Links(1, False, loc=3.0), "bep")
     assert np.abs(list(scores.values())).max() > Z_LIMIT
 
 
@@ -152,6 +156,39 @@ def test_ties(directed):
     assert min(moved.values()) > 0.9 and np.abs(list(scores.values())).max() < Z_LIMIT, scores
 
 
+@pytest.mark.parametrize("directed", [False, pytest.param(True, marks=slow)])
+def test_complement_group(directed):
+    """It must leave the logits as they were, and then it is enough that it leaves the prior unchanged."""
+    model = network_model.NetworkModel("bdfp", True, CAPACITY, 0, directed, 1, True)
+    given = NetworkInput.read(np.zeros(SHAPE), TIMES, directed, True)
+    data = given.working_data(
+        model, FeatureOptions("bdfp", None, True, None, 0.5, 0.2), {"weight_loc": 0.4, "weight_scale": 0.3}
+    )
+    bound = BoundModel(model, (data, jnp.zeros((1 + directed, *SHAPE))), {})
+
+    def draw(key):
+        return latent_values(bound.run(lambda site: None, key))
+
+    def statistics(values):
+        trace = bound.trace(values)
+        likelihood, terms = trace["y"]["fn"], bound.terms(values)
+        logits = (likelihood.logits * (1 - np.eye(NUM_OBJECTS)) * OFFSET).sum()
+        own = {"logits": 1e3 + logits, "steps": terms["steps"].sum(), "levels": terms["levels"].sum()}
+        return allocation_statistics(likelihood.features) | own
+
+    scores, moved = z_scores(draw, lambda key, values: network_model.complement_group(key, bound, values), statistics)
+    assert moved["logits"] == 0
+    assert_invariant(scores, moved)
+
+
+def latent_values(trace):
+    return {
+        name: site["value"] if name == "features" else dist.biject_to(site["fn"].support).inv(site["value"])
+        for name, site in trace.items()
+        if is_latent(site) and name != "y"
+    }
+
+
 def user_model(form, y=None):
     prior = bd.BEP(numpyro.sample("alpha", dist.Uniform(0.3, 1.5)), 0.6, TIMES[:3], NUM_OBJECTS, 2.0, capacity=16)
     features = prior.unpack(numpyro.sample("features", prior))
@@ -173,11 +210,7 @@ def test_whole_sweep_leaves_the_joint_law_alone(form):
 
     def draw(key):
         trace = unobserved.run(lambda site: None, key)
-        latent = {name: trace[name]["value"] for name in template.z}
-        latent |= {
-            name: dist.biject_to(trace[name]["fn"].support).inv(latent[name]) for name in latent if name != "features"
-        }
-        return template._replace(z=latent), trace["y"]["value"]
+        return template._replace(z=latent_values(trace)), trace["y"]["value"]
 
     def step(key, pair):
         data_key, key = jax.random.split(key)

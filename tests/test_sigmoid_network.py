@@ -79,13 +79,14 @@ def test_an_undirected_pair_is_read_from_either_end_but_never_symmetrised():
 
 @every_form
 def test_scores_match_the_explicit_design(form, directed):
+    offset = np.where(np.isnan(network(directed)), np.nan, np.where(np.eye(NUM_NODES), np.inf, OFFSET))
     rng, y, shape = np.random.default_rng(2), network(directed), SHAPES[form]
     loc, scale, slots = rng.normal(size=shape), rng.uniform(0.5, 1.5, shape), jnp.array([3, 1])
     candidates = [bd.Features.from_spans([0, 1], [2, 3], rng.random((2, NUM_NODES)) < 0.6, NUM_TIMES) for _ in "ab"]
 
     @jax.jit
     def run(weights):
-        likelihood = bd.SigmoidNetwork(FEATURES, weights, OFFSET, directed=directed)
+        likelihood = bd.SigmoidNetwork(FEATURES, weights, offset, directed=directed)
         scores, weights = network_scores.begin_sweep(jax.random.key(0), likelihood, y, FEATURES, (loc, scale))
         fixed = scores.for_refinement().focus(weights, FEATURES, slots)
         collapsed = replace(scores, integrates=True).focus(weights, FEATURES, slots)
@@ -143,10 +144,10 @@ def test_laplace_and_its_gradient_match_the_explicit_design(form, directed):
 
     def explicit(loc, scale, bias):
         standard = np.zeros(x.shape[1])
-        for _ in range(30):
+        for step in range(30):
             chance = special.expit(x @ (loc + scale * standard) + bias)
             precision = np.eye(len(standard)) + scale**2 * x.T * (chance * (1 - chance)) @ x
-            standard += np.linalg.solve(precision, scale * x.T @ (y[pairs] - chance) - standard) / (1 + (_ < 9))
+            standard += np.linalg.solve(precision, scale * x.T @ (y[pairs] - chance) - standard) / (1 + (step < 9))
         return (
             stats.bernoulli.logpmf(y[pairs], chance).sum() - (standard @ standard + np.linalg.slogdet(precision)[1]) / 2
         )
@@ -217,3 +218,26 @@ def test_weights_are_integrated_out_only_where_that_is_valid(weights, offset, ex
 
     model = BoundModel(model, (), {})
     assert find_route(model, "features", model.outline(numpyro.infer.init_to_uniform)[0]).fast_path == expected
+
+
+@pytest.mark.slow
+def test_empty_slots_move_when_the_weights_prior_reads_them():
+    def model():
+        prior = bd.BDFP(0.05, 0.01, np.arange(NUM_TIMES), NUM_NODES, capacity=32)
+        features = prior.unpack(numpyro.sample("features", prior))
+        with features.plate():
+            weights = numpyro.sample("w", dist.Normal(0, numpyro.sample("scale", dist.HalfNormal(2))))
+        numpyro.sample("y", bd.SigmoidNetwork(features, weights), obs=network(False))
+
+    mcmc = MCMC(bd.GibbsNUTS(model), num_warmup=20, num_samples=50, progress_bar=False)
+    mcmc.run(jax.random.key(0))
+    assert np.mean(np.diff(mcmc.get_samples()["scale"], axis=0) != 0) > 0.9
+
+
+def test_a_very_wide_prior_leaves_the_weights_finite():
+    half = np.arange(60) < 30
+    features = bd.Features.from_spans([0] * 3, [10] * 3, [half, ~half, half | True], 10)
+    likelihood = bd.SigmoidNetwork(features, np.zeros((3, 3)))
+    y = likelihood.sample(jax.random.key(0))
+    draw = jax.jit(lambda key: network_scores.begin_sweep(key, likelihood, y, features, (0.0, 1e3))[1])
+    assert all(np.isfinite(draw(key)).all() for key in jax.random.split(jax.random.key(1), 10))

@@ -92,6 +92,12 @@ class Features:
         return self.filled.sum(-1, dtype=jnp.int32)
 
     @property
+    def log_placements(self) -> Float[Array, "*batch"]:
+        """The log of the number of ways to put these features in the slots."""
+        slot = np.arange(self.capacity)
+        return jnp.where(slot < self.num_features[..., None], np.log(self.capacity - slot), 0).sum(-1)
+
+    @property
     def sizes(self) -> Int[Array, "*batch slot"]:
         """How many objects hold each feature."""
         return count_bits(self.words)

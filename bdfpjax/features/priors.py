@@ -126,9 +126,7 @@ class FeaturePrior(Distribution):
 
         def one(packed: Int[Array, "slot column"], *parameters: Float[Array, ""]) -> Float[Array, ""]:
             intensity, features = self._intensity(*parameters), self.unpack(packed)
-            slot = np.arange(self.capacity)
-            log_placements = jnp.where(slot < features.num_features, np.log(self.capacity - slot), 0).sum()
-            return intensity.log_product(features) - intensity.expected_count - log_placements
+            return intensity.log_product(features) - intensity.expected_count - features.log_placements
 
         parameters = self._parameters()
         signature = "(c,w)" + ",()" * len(parameters) + "->()"

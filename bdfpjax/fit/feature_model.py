@@ -67,4 +67,6 @@ class FeatureModel:
         kernel = self.kernel()
         state = kernel.sample(state, arguments, {})
         statistics = {name: getattr(state, name) for name in ("diverging", "overflow", "log_density")}
+        # Chains are compared by this, and their capacities can differ.
+        statistics["log_density"] += Features(state.z["features"], 0, 0).log_placements
         return state, kernel.postprocess_fn(arguments, {})(state.z) | statistics

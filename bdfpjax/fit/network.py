@@ -62,6 +62,7 @@ def fit_network(
         Whether the default model also has a weight between each two groups. It is much slower.
     alpha, birth_rate, weight_loc, weight_scale, bias
         A number fixes one, and a NumPyro distribution is its prior. A drifting bias varies about `bias`.
+        The default model's weights are `Normal(3, 1.5)`. With `preset="paper"` or `prior="ibp"` their mean is 0.
     capacity
         The number of feature slots to start with. It grows as needed.
     num_warmup, num_samples, num_chains, seed, progress_bar

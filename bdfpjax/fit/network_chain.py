@@ -12,7 +12,7 @@ from bdfpjax.infer.kernel import GibbsNUTSState
 from bdfpjax.network.ties import Ties
 
 # The share of warm-up before ties join. Fitted first, they would keep the links of any group.
-TIES_START_SHARE = 0.3
+JOIN_SHARE = 0.3
 BULKY = ("features", "weights", "levels", "steps", "sociability")
 
 
@@ -36,7 +36,7 @@ class NetworkChain(FeatureChain):
     grow_by: ClassVar[int] = 2
 
     def sweep(self) -> dict[str, np.ndarray]:
-        with_ties = self.num_sweeps >= int(TIES_START_SHARE * self.model.num_warmup)
+        with_ties = self.num_sweeps >= int(JOIN_SHARE * self.model.num_warmup)
         self.state, values, self._probabilities = self.model.sweep(self.state, self.data, with_ties)
         self._sites = {name: values.pop(name) for name in BULKY if name in values}
         self.num_sweeps += 1

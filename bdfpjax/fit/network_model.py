@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
-from numpyro.distributions import Distribution, Normal
+from numpyro.distributions import Distribution, MultivariateNormal, Normal
 
+from bdfpjax.features.allocation import Features
 from bdfpjax.fit.feature_model import FeatureModel
 from bdfpjax.infer.kernel import GibbsNUTSState
-from bdfpjax.infer.model import BoundModel
+from bdfpjax.infer.model import BoundModel, Values, total_change
 from bdfpjax.infer.threads import ONE_CORE_EACH
 from bdfpjax.network.likelihood import Network, SigmoidNetwork
 from bdfpjax.network.links import to_pairs
 from bdfpjax.network.ties import PART_SIGNS, Ties, update_ties
+from bdfpjax.numerics.draws import accepts, to_choice, uniform_arrays
 from bdfpjax.numerics.drift import colouring, correlations
 from bdfpjax.numerics.keys import fast_key
 
@@ -38,6 +41,9 @@ class NetworkData(NamedTuple):
     def gaps(self) -> Float[Array, " gap"]:
         return jnp.diff(self.times) / self.typical_gap
 
+    def colouring(self, timescale: Float[Array, ""]) -> Float[Array, "time time"]:
+        return colouring(correlations(jnp.log(timescale / self.typical_gap), self.gaps))
+
 
 class NetworkState(NamedTuple):
     kernel: GibbsNUTSState
@@ -53,6 +59,31 @@ def node_logits(sociability: Float[ArrayLike, "part time node"], scales: Any) ->
         for signs in PART_SIGNS.T.tolist()
     )
     return sending[:, :, None] + receiving[:, None]  # type: ignore[index]
+
+
+def complement_group(key: PRNGKeyArray, model: BoundModel, values: Values) -> Values:
+    """A Metropolis-Hastings move that gives a group all the other nodes instead, and leaves every logit as it was.
+
+    Since `s_i s_j = (1 - s_i)(1 - s_j) + s_i + s_j - 1`, sociability and the bias can make up the difference.
+    Only the priors tell the two apart, and no path of small changes leads from one to the other.
+    """
+    trace = model.trace(values)
+    features, site = trace["y"]["fn"].features, {name: each["value"] for name, each in trace.items()}
+    for_slot, for_decision = uniform_arrays(key, (features.capacity,), ())
+    slots = to_choice(for_slot, jnp.log(features.filled * 1.0))[None]
+    old = features.take(slots)
+    new = Features.from_spans(old.start, old.stop, ~old.members, old.num_times)
+    height, share = site["weights"][slots] * old.alive[0], old.members.mean()
+    spread = site["sociability_scale"] * model.args[0].colouring(site["sociability_timescale"])
+    change = jnp.outer(solve_triangular(spread, height, lower=True), old.members[0] - share)
+    proposed = values | {
+        "features": features.put(slots, new).packed,
+        "steps": values["steps"].at[0].add(change),
+        "levels": values["levels"] + height * (2 * share - 1),
+    }
+    after, before = model.terms(proposed), model.terms(values)
+    log_ratio = total_change({name: after[name] for name in ("features", "steps", "levels")}, before)
+    return jax.tree.map(partial(jnp.where, new.filled[0] & accepts(for_decision, log_ratio)), proposed, values)
 
 
 @dataclass(frozen=True)
@@ -77,17 +108,12 @@ class NetworkModel(FeatureModel):
 
     def _background(self, values: dict[str, Array], data: NetworkData, tie_patterns: Array) -> Network:
         num_times, num_nodes, _ = data.y.shape
-        bias_link, node_link = (
-            correlations(jnp.log(values[name] / data.typical_gap), data.gaps)
-            for name in ("bias_timescale", "sociability_timescale")
-        )
         # The data fix each time's bias closely and each node's effect loosely, so only the latter is standardised.
-        spread = values["bias_drift"] * colouring(bias_link)
-        levels = numpyro.sample(
-            "levels", numpyro.distributions.MultivariateNormal(values["bias"], scale_tril=spread, validate_args=False)
-        )
+        spread = values["bias_drift"] * data.colouring(values["bias_timescale"])
+        levels = numpyro.sample("levels", MultivariateNormal(values["bias"], scale_tril=spread, validate_args=False))
         steps = numpyro.sample("steps", Normal().expand((self.num_parts, num_times, num_nodes)).to_event(3))
-        sociability = numpyro.deterministic("sociability", jnp.matmul(colouring(node_link), steps, precision="highest"))
+        sociability = jnp.matmul(data.colouring(values["sociability_timescale"]), steps, precision="highest")
+        numpyro.deterministic("sociability", sociability)
         offset = levels[:, None, None] + node_logits(
             sociability, [values[name] for name in SOCIABILITY_SCALES[: self.num_parts]]
         )
@@ -118,9 +144,12 @@ class NetworkModel(FeatureModel):
     ) -> tuple[NetworkState, dict[str, Array], Float[Array, "side time pair"]]:
         """The new state, its sites' values and statistics, and the link probabilities from before the ties moved."""
         arguments = data, None if state.ties is None else state.ties.patterns(data.y.shape[1])
-        kernel, values = self.sweep_kernel(state.kernel, *arguments)
+        (next_key, key, flip_key), kernel, ties = jax.random.split(state.key, 3), state.kernel, state.ties
+        if self.background and self.weight_axes == 1:
+            kernel = kernel._replace(z=complement_group(flip_key, BoundModel(self, arguments, {}), kernel.z))
+        kernel, values = self.sweep_kernel(kernel, *arguments)
         likelihood = BoundModel(self, arguments, {}).trace(kernel.z)["y"]["fn"]
-        logits, (next_key, key), ties = likelihood.unmirrored_logits(), jax.random.split(state.key), state.ties
+        logits = likelihood.unmirrored_logits()
         if ties is not None:
             names = TIE_SCALES[: self.num_parts]
             scales = jnp.stack([values[name] for name in names])

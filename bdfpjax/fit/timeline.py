@@ -20,7 +20,7 @@ class Neighbours(NamedTuple):
     def bridge(
         self, series: Float[np.ndarray, "rank time item"], timescale: Float[np.ndarray, " rank"]
     ) -> tuple[Float[np.ndarray, "rank new_time item"], Float[np.ndarray, "rank new_time"]]:
-        """The mean of Ornstein-Uhlenbeck series at the new times, and their variance as a share of the stationary one."""
+        """The mean of Ornstein-Uhlenbeck series at the new times, and the share of their variance that is left."""
         observed = self.distance[0] == 0
         # Each side takes half of the cap on the correlation across a whole gap.
         each = np.sqrt(MAX_CORRELATION) * np.exp(-self.distance / np.asarray(timescale, float)[:, None, None])

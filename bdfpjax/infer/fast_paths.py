@@ -38,7 +38,7 @@ class FastPath:
         """The new values of sites and of latents."""
         raise NotImplementedError
 
-    def terms_for_nuts(self, trace: Trace) -> Values:
+    def terms_in_use(self, trace: Trace) -> Values:
         """The owned site's terms, with whatever no data depend on integrated out."""
         return {}
 
@@ -74,7 +74,7 @@ class NetworkPath(FastPath):
         likelihood, value = trace[self.site]["fn"], trace[name]["value"]
         return unwrap(trace[name]["fn"]), value, weights_in_use(likelihood.features, value.ndim, likelihood.directed)
 
-    def terms_for_nuts(self, trace: Trace) -> Values:
+    def terms_in_use(self, trace: Trace) -> Values:
         if self.owned is None:
             return {}
         prior, value, in_use = self._weights(trace, self.owned)

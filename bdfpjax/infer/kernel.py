@@ -190,7 +190,9 @@ class GibbsNUTS(MCMCKernel):
             occupancy = _occupancy(model, state)
             # No path has been drawn before the first sweep, so no state is known to be empty.
             occupancy |= {name: jnp.where(state.i == 0, 1, occupancy[name]) for name in state.chains}
-            values = refresh_empty_slots(refresh_key, model, state.z, state.latents, plan.slot_sites, occupancy)
+            values = refresh_empty_slots(
+                refresh_key, model, state.z, state.latents, plan.slot_sites, occupancy, plan.terms_in_use
+            )
             state = state._replace(z=values)
         state = _redraw_unused(next(keys), model, plan, state)
         for name, route in plan.allocations.items():
@@ -250,7 +252,7 @@ class GibbsNUTS(MCMCKernel):
         def all_terms(position: Float[Array, " coordinate"]) -> dict[str, Array]:
             sites, coordinates = unravel(position)
             trace = model.trace(values | sites)
-            replaced = {name: each for path in plan.fast_paths for name, each in path.terms_for_nuts(trace).items()}
+            replaced = plan.terms_in_use(trace)
             for block in plan.chains:
                 replaced |= block.terms(trace, state.latents, opened[block.weights], coordinates[block.weights])
             return trace_terms(trace, values | sites, state.latents, replaced)

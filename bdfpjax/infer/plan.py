@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from bdfpjax.infer.fast_paths import FastPath, Route, find_route
 from bdfpjax.infer.markov_block import MarkovBlock
-from bdfpjax.infer.model import BoundModel, SlotSite, Values
+from bdfpjax.infer.model import BoundModel, SlotSite, Trace, Values
 
 
 class Plan(NamedTuple):
@@ -40,3 +40,7 @@ class Plan(NamedTuple):
     @property
     def fast_paths(self) -> list[FastPath]:
         return [route.fast_path for route in self.allocations.values() if route.fast_path]
+
+    def terms_in_use(self, trace: Trace) -> Values:
+        """The terms of the sites that fast paths own, with what no data depend on integrated out."""
+        return {name: terms for path in self.fast_paths for name, terms in path.terms_in_use(trace).items()}

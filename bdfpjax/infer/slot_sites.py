@@ -1,5 +1,6 @@
 """Sites under a plate of features or states: drawn from the prior while a slot is empty, else moved by NUTS."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -29,10 +30,12 @@ def refresh_empty_slots(
     latents: dict[str, Array],
     slot_sites: dict[str, SlotSite],
     occupancy: dict[str, Occupancy],
+    replaced: Callable[[Trace], Values],
 ) -> Values:
     """Redraw the empty slots' values from the prior, ready for the next birth.
 
     It is a Metropolis-Hastings step, so it is also right for a model that reads empty slots.
+    `replaced` gives the terms of sites that are partly integrated out, and must then be redrawn.
     """
     draw_key, accept_key = jax.random.split(key)
     proposed = dict(values)
@@ -64,7 +67,9 @@ def refresh_empty_slots(
 
     model.run(choose, draw_key)
     new, old = model.trace(proposed), model.trace(values)
-    log_ratio = total_change(trace_terms(new, proposed, latents), trace_terms(old, values, latents))
+    log_ratio = total_change(
+        trace_terms(new, proposed, latents, replaced(new)), trace_terms(old, values, latents, replaced(old))
+    )
     log_ratio -= total_change(log_proposal(new, proposed), log_proposal(old, values))
     keep = accepts(open_uniform(accept_key), log_ratio)
     return values | {name: jnp.where(keep, proposed[name], values[name]) for name in slot_sites}

@@ -38,7 +38,7 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
     arg_constraints: ClassVar = {
         "weight_loc": constraints.real,
         "weight_scale": constraints.positive,
-        "offset": constraints.real,
+        "offset": constraints.dependent,
     }
     pytree_data_fields = (*arg_constraints, "features")
     pytree_aux_fields = ("form",)
@@ -92,8 +92,11 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
 
         def newton(likelihood: LaplaceSigmoidNetwork, standard: Array) -> tuple[Array, Array, Array]:
             """The step, the gain that it promises, and the Cholesky factor."""
-            logits, slope = likelihood._logits(standard), jax.grad(log_joint, 1)(likelihood, standard)
-            factor = likelihood._factor(signs**2 * jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits))
+            logits, slope = (
+                jnp.where(signs == 0, 0, likelihood._logits(standard)),
+                jax.grad(log_joint, 1)(likelihood, standard),
+            )
+            factor = likelihood._factor(jnp.where(signs == 0, 0, jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits)))
             step = jax.lax.map(lambda each: cho_solve((each[0], True), each[1]), (factor, slope))
             return step, (step * slope).sum() / 2, factor
 

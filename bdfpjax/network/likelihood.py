@@ -95,13 +95,13 @@ class SigmoidNetwork(NetworkLikelihood):
         `weights[slot]` for links within each feature alone; `weights[slot, slot]` for links between features too;
         or `weights[time, slot, slot]`.
     offset
-        Anything that broadcasts to `y`: a bias, node effects, covariates.
+        Anything that broadcasts to `y`: a bias, node effects, covariates. Where a pair is ignored, it can be NaN.
     directed
         If False, each unordered pair counts once, `y` must be symmetric wherever both its entries are observed,
         and only the upper triangles of `weights` and `offset` are read.
     """
 
-    arg_constraints: ClassVar = {"weights": constraints.real, "offset": constraints.real}
+    arg_constraints: ClassVar = {"weights": constraints.real, "offset": constraints.dependent}
     pytree_data_fields = (*arg_constraints, "features")
 
     def __init__(

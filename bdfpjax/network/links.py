@@ -49,7 +49,7 @@ def to_signs(y: Float[ArrayLike, "*batch node node"], directed: bool) -> Square:
 
 def log_chance(signs: Float[Array, "*#shape"], logits: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
     """The log probability of what was seen; zero where nothing was."""
-    return jnp.where(signs == 0, 0, _log_sigmoid(signs * logits))
+    return jnp.where(signs == 0, 0, _log_sigmoid(signs * jnp.where(signs == 0, 0, logits)))
 
 
 @jax.custom_jvp

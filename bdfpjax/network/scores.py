@@ -61,6 +61,7 @@ def begin_sweep(
     """If the weights have a normal `prior`, its mean and scale, draw the Pólya-Gamma variables and then the weights."""
     weights, directed = jnp.asarray(likelihood.weights, float), likelihood.directed
     signs, offset = likelihood.signs(value), jnp.broadcast_to(jnp.asarray(likelihood.offset, float), value.shape)
+    offset = jnp.where(signs == 0, 0, offset)
     scores = NetworkScores(by_side(signs, directed), by_side(offset, directed))
     if prior is None:
         return scores, weights
@@ -181,7 +182,9 @@ class _NetworkFocus:
     def settle(self, rows: Features, uniforms: Float[Array, "row weight"]) -> Weights:
         def redrawn() -> Weights:
             drawn = self._solve(rows, to_normal(uniforms))[1]
-            return collapsed.put(self.weights, self.around.slots, drawn, directed=len(self.scores.signs) == 2)
+            weights = collapsed.put(self.weights, self.around.slots, drawn, directed=len(self.scores.signs) == 2)
+            # Rounding can spoil the factorisation under a very wide prior. That does not depend on these weights.
+            return jnp.where(jnp.isfinite(drawn).all(), weights, self.weights)
 
         if self.scores.augmented is None:
             return self.weights
