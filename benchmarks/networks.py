@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 from benchmarks.panels import FOLDER
@@ -53,3 +54,23 @@ def assess(probabilities, y, scored):
     """Log loss and AUC over the scored pairs that were observed."""
     scored = scored & ~np.isnan(y) & ~np.eye(y.shape[-1], dtype=bool)
     return log_loss(y[scored], probabilities[scored]), roc_auc_score(y[scored], probabilities[scored])
+
+
+def regression(y, causal=False):
+    """Logistic regression on a pair's links at other times, its nodes' degrees and their shared neighbours.
+
+    If `causal`, it sees only earlier times.
+    """
+    seen, links, index = ~np.isnan(y), np.nan_to_num(y), np.arange(len(y))
+    lag = index[:, None] - index
+    columns = []
+    for times in [lag == 1, lag > 0] if causal else [lag == 1, lag == -1, lag != 0]:
+        count = np.tensordot(times * 1.0, seen, 1)
+        columns += [np.tensordot(times * 1.0, links, 1) / np.maximum(count, 1), count > 0]
+    known = np.roll(links, 1, 0) if causal else links
+    # A pair's own link is taken out of the degrees.
+    degrees = np.log1p(known.sum(2, keepdims=True) - known) + np.log1p(known.sum(1, keepdims=True) - known)
+    x = np.stack([*columns, degrees, np.log1p(known @ known)], -1)
+    training = seen & ~np.eye(y.shape[1], dtype=bool) & (index >= causal)[:, None, None]
+    model = LogisticRegression(max_iter=1000).fit(x[training], y[training])
+    return model.predict_proba(x.reshape(-1, x.shape[-1]))[:, 1].reshape(y.shape)

@@ -18,6 +18,7 @@ import bdfpjax as bd
 PANEL = bd.planted_panel(2024, (24, 500, 4))
 NUM_TIMES, NUM_OBJECTS, NUM_VARIABLES = PANEL.y.shape
 NUM_SLOTS = 24
+MONITORED = ("alpha", "birth_rate", "noise_scale")
 
 
 def hyperparameters():
@@ -48,15 +49,15 @@ def peer_model(y):
     numpyro.sample("y", dist.Normal(mean, noise_scale).mask(~jnp.isnan(y)), obs=jnp.nan_to_num(y))
 
 
-def measure(name, kernel, state, num_warmup, num_samples):
+def measure(name, kernel, state, y, sites, num_warmup, num_samples):
     """Print and return the seconds for a sweep after warm-up, compilation excluded."""
-    step, y = jax.jit(lambda state, y: kernel.sample(state, (y,), {})), jnp.asarray(PANEL.y)
+    step, y = jax.jit(lambda state, y: kernel.sample(state, (y,), {})), jnp.asarray(y)
     for _ in range(num_warmup):
         state = jax.block_until_ready(step(state, y))
     began, draws = time.perf_counter(), []
     for _ in range(num_samples):
         state = step(state, y)
-        draws.append([float(state.z[site]) for site in ("alpha", "birth_rate", "noise_scale")])
+        draws.append([float(state.z[site]) for site in sites])
     seconds = time.perf_counter() - began
     worst = min(float(az.ess(column[None])) for column in np.transpose(draws))
     print(f"{name}: {1e3 * seconds / num_samples:.2f} ms a sweep, {worst / seconds:.3g} effective draws a second")
@@ -69,7 +70,9 @@ def padded(array):
 
 if __name__ == "__main__":
     key, kernel = jax.random.key(0), bd.GibbsNUTS(our_model)
-    ours, state = measure("GibbsNUTS", kernel, kernel.init(key, 400, None, (PANEL.y,), {}), 400, 2000)
+    ours, state = measure(
+        "GibbsNUTS", kernel, kernel.init(key, 400, None, (PANEL.y,), {}), PANEL.y, MONITORED, 400, 2000
+    )
     found = bd.Features(np.asarray(state.z["features"]), NUM_TIMES, NUM_OBJECTS)
     print(f"  its last draw matches {(PANEL.jaccard(found.members, found.alive).max(1) > 0.8).sum()} of 10 features")
 
@@ -82,5 +85,5 @@ if __name__ == "__main__":
         "life": padded(PANEL.alive.sum(1) - 1),
     }
     state = state._replace(z=state.z | {name: jnp.asarray(value, int) for name, value in planted.items()})
-    peer, _ = measure("DiscreteHMCGibbs", kernel, state, 15, 25)
+    peer, _ = measure("DiscreteHMCGibbs", kernel, state, PANEL.y, MONITORED, 15, 25)
     print(f"A sweep is {peer / ours:.0f} times faster.")

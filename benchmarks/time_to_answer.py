@@ -13,7 +13,7 @@ from numpyro import distributions as dist
 
 import bdfpjax as bd
 from bdfpjax.cli import main
-from benchmarks import sequences
+from benchmarks import networks, sequences
 
 
 def fit(shape, num_features=10):
@@ -61,6 +61,12 @@ def chain(size):
     bd.fit_chain(path, progress_bar=False).timescales()
 
 
+def network(y, times=None, **settings):
+    fit = bd.fit_network(y, times, **settings, progress_bar=False)
+    print(fit, file=sys.stderr)
+    fit.predict()
+
+
 def demo():
     with tempfile.TemporaryDirectory() as folder:
         main(["demo", "--figure", f"{folder}/demo.png"])
@@ -76,6 +82,10 @@ CASES = {
     "hmm-small": lambda: hmm("poisson", 3, 500),
     "hmm": lambda: hmm("gaussian", 6, 10_000),
     "hmm-million": lambda: hmm("gaussian", 30, 1_000_000, truncation=32, num_chains=2, num_warmup=200, num_samples=100),
+    "network": lambda: network(bd.planted_network(7).y),
+    "vandebunt": lambda: network(*networks.vandebunt()),
+    "enron": lambda: network(*networks.enron()),
+    "network-1000": lambda: network(bd.planted_network(7, num_nodes=1000).y, num_warmup=60, num_samples=22),
     "demo": demo,
 }
 
