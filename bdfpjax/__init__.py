@@ -8,14 +8,19 @@ from bdfpjax.features.paths import FeaturePath, jump_process_log_density, simula
 from bdfpjax.features.priors import BDFP, BEP, IBP, CapacityWarning
 from bdfpjax.fit.chain import fit_chain
 from bdfpjax.fit.chain_fit import ChainFit
+from bdfpjax.fit.convergence import ConvergenceWarning
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.features import fit_features
 from bdfpjax.fit.hmm import fit_hmm
 from bdfpjax.fit.hmm_fit import HMMFit
 from bdfpjax.fit.network import fit_network
 from bdfpjax.fit.network_fit import NetworkFit
-from bdfpjax.fit.sampling import ConvergenceWarning
+from bdfpjax.fit.pointwise import to_arviz
+from bdfpjax.fit.sampling import load
 from bdfpjax.infer.kernel import CapacityError, GibbsNUTS
+from bdfpjax.inputs.networks import as_network
+from bdfpjax.inputs.panels import as_panel
+from bdfpjax.inputs.sequences import as_sequences
 from bdfpjax.markov.checks import EquilibriumWarning
 from bdfpjax.markov.emissions.base import Emissions
 from bdfpjax.markov.emissions.correlated import CorrelatedGaussianEmissions
@@ -66,14 +71,19 @@ __all__ = [
     "SigmoidNetwork",
     "TransitionCounts",
     "Transitions",
+    "as_network",
+    "as_panel",
+    "as_sequences",
     "fit_chain",
     "fit_features",
     "fit_hmm",
     "fit_network",
     "jump_process_log_density",
+    "load",
     "planted_network",
     "planted_panel",
     "polya_gamma",
     "simulate_beta_process",
     "simulate_jump_process",
+    "to_arviz",
 ]

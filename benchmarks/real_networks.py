@@ -35,8 +35,7 @@ if __name__ == "__main__":
                 | ({"num_chains": 2, "num_samples": 300} if arguments.short else {})
             )
             began, fit = time.perf_counter(), bd.fit_network(training, times, **options)
-            print(
-                f"{name}, {label}: hidden pairs {describe(fit.predict(), y, hidden)}, {time.perf_counter() - began:.0f} s, {fit}"
-            )
+            result = describe(fit.predict(), y, hidden)
+            print(f"{name}, {label}: hidden pairs {result}, {time.perf_counter() - began:.0f} s, {fit}")
             forecast = bd.fit_network(y[:-1], times[:-1], **options).predict(times[-1:])
             print(f"{name}, {label}: forecast {describe(forecast, y[-1:], everything)}", flush=True)

@@ -4,13 +4,16 @@ import arviz as az
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from numpyro import distributions as dist
 from scipy import special, stats
 
 import bdfpjax as bd
-from bdfpjax.fit import feature_chain, panel_chain, panel_model, sampling
+from bdfpjax.fit import convergence, feature_chain, panel_chain, panel_model
+from bdfpjax.fit.arguments import log_normal_prior
 from benchmarks import panels, recovery
 from tests import oracle
+from tests.results import awkward_names, check_export, check_in_browser, check_pointwise, check_saving
 
 PANEL = bd.planted_panel(3, (12, 60, 3), num_features=3, noise_scale=0.3)
 TIMES = np.cumsum(np.random.default_rng(0).uniform(0.5, 2, 12))
@@ -126,19 +129,70 @@ def test_noise_free_data():
 
 
 def test_chains_that_disagree_go_on_and_then_say_so(monkeypatch):
-    for name, value in {"TARGET_R_HAT": 0, "MAX_R_HAT": 0, "HOPELESS_R_HAT": 9}.items():
-        monkeypatch.setattr(sampling, name, value)
-    monkeypatch.setattr("bdfpjax.fit.features.ROUNDS", (40, 100))
-    with pytest.warns(bd.ConvergenceWarning, match="after 100 draws"):
-        extended = quick_fit(PANEL.y, num_samples=None)
-    with pytest.warns(bd.ConvergenceWarning):
-        np.testing.assert_array_equal(extended.predict(), quick_fit(PANEL.y).predict())
+    monkeypatch.setattr(convergence, "MIN_EFFECTIVE_DRAWS", 10**6)
+    monkeypatch.setattr("bdfpjax.fit.features.FIRST_SAMPLES", 40)
+    with pytest.warns(bd.ConvergenceWarning, match="Not converged after 100 draws"):
+        extended = quick_fit(PANEL.y, num_samples=None, max_samples=100)
+    np.testing.assert_array_equal(extended.predict(), quick_fit(PANEL.y).predict())
+    assert not extended.convergence and "NOT converged" in repr(extended)
 
 
-def test_pure_noise_has_no_features():
+def test_saving_resuming_and_exporting(fit, tmp_path):
+    loaded = check_saving(quick_fit(PANEL.y, num_samples=50), fit, tmp_path)
+    xr.testing.assert_identical(loaded.features(), fit.features())
+    xr.testing.assert_identical(loaded.lifetimes(), fit.lifetimes())
+    np.testing.assert_array_equal(loaded.predict([100.0]), fit.predict([100.0]))
+    assert list(check_export(loaded, tmp_path)["features"].feature) == list(fit.features().feature)
+
+
+def test_births_and_deaths_lie_in_their_gaps(fit):
+    ends, match = fit.lifetimes(), overlaps(fit).argmax(1)
+    assert ends.birth.dims == ("chain", "draw", "feature")
+    edges = np.r_[-np.inf, TIMES, np.inf]
+    for name, gaps in [("birth", PANEL.alive.argmax(1)), ("death", 12 - PANEL.alive[:, ::-1].argmax(1))]:
+        draws = ends[name].values[..., match]
+        assert np.mean((edges[gaps] < draws) & (draws < edges[gaps + 1])) > 0.95
+    np.testing.assert_allclose(ends.lifetime, ends.death - ends.birth)
+
+
+def test_loo_leaves_out_missing_entries_and_prefers_the_right_noise(fit):
+    idata = check_pointwise(fit, np.isfinite(PANEL.y).sum())
+    fresh = PANEL.signal + 0.3 * np.random.default_rng(1).normal(size=PANEL.y.shape)
+    assert idata.log_likelihood["y"].mean() == pytest.approx(fit.score(fresh) / fresh.size, abs=0.08)
+    assert (idata.posterior_predictive["y"] - idata.observed_data["y"]).std() == pytest.approx(0.3 * 2**0.5, rel=0.1)
+    too_noisy = dist.TransformedDistribution(
+        log_normal_prior(np.ones(3), 0.01),
+        fit._run.job.data.hyperparameters["noise_scale"].transforms,
+        validate_args=False,
+    )
+    assert (
+        az.compare({"wrong": quick_fit(PANEL.y, noise_scale=too_noisy).to_arviz(), "right": idata}).index[0] == "right"
+    )
+
+
+def test_names_units_and_dates_carry_through(tmp_path):
+    dates, names = np.datetime64("2024-03-01") + np.round(TIMES * 24).astype("timedelta64[h]"), awkward_names(60)
+    coords = {"gene": names, "day": dates, "assay": ["<i>a</i>", "=b", "$c^$"]}
+    y = xr.DataArray(PANEL.y.swapaxes(0, 1), coords, tuple(coords), attrs={"units": "mM"})
+    fit = quick_fit(y, None)
+    found, predicted = fit.features(), fit.predict()
+    assert (
+        predicted.dims == y.dims and predicted.units == found.loading.units == "mM" and (predicted.day == y.day).all()
+    )
+    assert list(found.object) == names and list(fit.idata.posterior["variable"]) == coords["assay"]
+    assert rmse(predicted.values.swapaxes(0, 1), PANEL.signal) < 0.1 and fit.lifetimes().lifetime.units == "days"
+    assert fit.predict(["2024-04-01"]).day == np.datetime64("2024-04-01") and fit.lifetimes().birth.dtype.kind == "M"
+    assert fit.score(y[::-1].T) == fit.score(y)
+    fit.save(tmp_path / "fit.nc")
+    xr.testing.assert_identical(bd.load(tmp_path / "fit.nc").predict(), predicted)
+    assert {"<b>x</b>", "'=1+1"} <= set(check_export(fit, tmp_path)["membership"].object)
+    check_in_browser(tmp_path / "report.html", len(fit.plot_kinds), "noise_scale[<i>a</i>]")
+
+
+def test_pure_noise_has_no_features(tmp_path):
     fit = quick_fit(PANEL.y - PANEL.signal)
     assert fit.features().sizes["feature"] == 0 and fit.plot().texts
-    assert np.abs(fit.predict([TIMES[-1] + 1])).max() < 0.3
+    assert np.abs(fit.predict([TIMES[-1] + 1])).max() < 0.3 and check_export(fit, tmp_path)["features"].empty
 
 
 def test_nothing_observed_gives_the_prior():
@@ -222,6 +276,8 @@ def with_entry(value):
         ({"y": with_entry(-np.inf)}, r"y\[3, 7, 1\] is -inf"),
         ({"y": np.zeros(12)}, r"y\[time, object, variable\]"),
         ({"y": PANEL.y.astype(str)}, "real numbers"),
+        ({"y": [[1, 2], [3]]}, "unequal length"),
+        ({"y": np.array([[1, None], [3, "x"]], object)}, r"y\[1, 1\] is x"),
         ({"times": TIMES[:5]}, "12 times"),
         ({"times": np.minimum(np.arange(12), 10)}, r"times\[11\] repeats times\[10\]"),
         ({"times": np.append(TIMES[:-1], np.nan)}, r"times\[11\] is nan"),

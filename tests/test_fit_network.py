@@ -1,5 +1,6 @@
 """`fit_network`. The quick tests share one shape, and so one compilation."""
 
+import networkx as nx
 import numpy as np
 import pytest
 from numpyro import distributions as dist
@@ -9,6 +10,7 @@ import bdfpjax as bd
 from bdfpjax.fit import feature_chain, network_model
 from benchmarks import networks
 from tests import oracle
+from tests.results import awkward_names, check_export, check_pointwise, check_saving
 
 PLANTED = bd.planted_network(1, num_times=6, num_nodes=50, num_groups=3)
 HIDDEN = networks.hidden_pairs(PLANTED.y)
@@ -56,6 +58,24 @@ def test_junk_on_the_diagonal_one_triangle_and_the_order_of_times_change_nothing
     before = network_model.NetworkModel.sweep._cache_size()
     np.testing.assert_array_equal(quick_fit(y[order], order).predict(), fit.predict()[order])
     assert network_model.NetworkModel.sweep._cache_size() == before
+
+
+def test_saving_resuming_exporting_and_loo(fit, tmp_path):
+    loaded = check_saving(quick_fit(num_samples=50), fit, tmp_path)
+    np.testing.assert_array_equal(loaded.predict([9]), fit.predict([9]))
+    assert len(check_export(loaded, tmp_path)["predictions"]) == 6 * 50 * 49 / 2
+    idata = check_pointwise(fit, np.isfinite(Y)[:, ~np.tri(50, dtype=bool)].sum())
+    np.testing.assert_allclose(
+        np.log(np.exp(idata.log_likelihood["y"]).mean(("chain", "draw"))).sum(), fit.score(Y), rtol=0.005
+    )
+
+
+def test_graphs_keep_their_names_and_times(fit):
+    names = awkward_names(50)
+    graphs = {2001 + time: nx.from_numpy_array(links, nodelist=names) for time, links in enumerate(PLANTED.y)}
+    named = quick_fit(graphs)
+    assert list(named.features().object) == list(named.predict().source) == names and named.times[0] == 2001
+    assert (overlaps(PLANTED, named).max(1) > 0.85).all() and named.score({2003: graphs[2003]}) < 0
 
 
 def test_an_absent_node_is_not_one_without_links():

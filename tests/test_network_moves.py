@@ -160,7 +160,7 @@ def test_ties(directed):
 def test_complement_group(directed):
     """It must leave the logits as they were, and then it is enough that it leaves the prior unchanged."""
     model = network_model.NetworkModel("bdfp", True, CAPACITY, 0, directed, 1, True)
-    given = NetworkInput.read(np.zeros(SHAPE), TIMES, directed, True)
+    given = NetworkInput.read(np.zeros(SHAPE), TIMES, directed, True, 1)
     data = given.working_data(
         model, FeatureOptions("bdfp", None, True, None, 0.5, 0.2), {"weight_loc": 0.4, "weight_scale": 0.3}
     )

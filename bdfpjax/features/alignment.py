@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 from scipy.optimize import linear_sum_assignment
 
 # Two features can be the same one only if their cells overlap by this much.
@@ -24,6 +24,12 @@ class FeatureSet(NamedTuple):
         return FeatureSet(*(array[index] for array in self))
 
 
+class Aligned(NamedTuple):
+    means: FeatureSet
+    matches: Int[np.ndarray, "draw feature"]
+    """Each feature's number in each draw, or -1 if the draw lacks it."""
+
+
 def jaccard(first: FeatureSet, second: FeatureSet) -> Float[np.ndarray, "first second"]:
     """The overlap of the (time, object) cells of each pair of features."""
     shared = (first.members.astype(float) @ second.members.T) * (first.alive.astype(float) @ second.alive.T)
@@ -38,15 +44,16 @@ def _match(reference: FeatureSet, draw: FeatureSet) -> tuple[np.ndarray, np.ndar
     return rows[good], columns[good]
 
 
-def _average(reference: FeatureSet, draws: Sequence[FeatureSet], extend: bool) -> tuple[FeatureSet, np.ndarray]:
-    """The mean of the features matched to each of the reference's, and their number.
+def _average(reference: FeatureSet, draws: Sequence[FeatureSet], extend: bool) -> tuple[FeatureSet, np.ndarray, list]:
+    """The mean of the features matched to each of the reference's, their number, and each draw's matches.
 
     With `extend`, the reference follows those means and takes in unmatched features.
     """
     means = FeatureSet(*(array.astype(float) for array in reference))
-    counts, last_seen = np.zeros((2, len(means.members)))
+    (counts, last_seen), pairs = np.zeros((2, len(means.members))), []
     for number, draw in enumerate(draws):
         rows, columns = _match(means if extend else reference, draw)
+        pairs.append((rows, columns))
         counts[rows] += 1
         last_seen[rows] = number
         for mean, own in zip(means, draw, strict=True):
@@ -57,13 +64,16 @@ def _average(reference: FeatureSet, draws: Sequence[FeatureSet], extend: bool) -
             means = FeatureSet(*map(np.concatenate, zip(means.select(kept), draw.select(new), strict=True)))
             counts = np.append(counts[kept], np.ones(len(new)))
             last_seen = np.append(last_seen[kept], np.full(len(new), number))
-    return means, counts
+    return means, counts, pairs
 
 
-def align(draws: Sequence[FeatureSet], min_probability: float) -> tuple[FeatureSet, Float[np.ndarray, " feature"]]:
-    """Features that recur, averaged over the draws that have them, and the share of such draws. Earliest first."""
-    candidates, counts = _average(draws[0].select(np.arange(0)), draws, extend=True)
-    means, counts = _average(candidates.select(counts >= min_probability * len(draws) / 2), draws, extend=False)
+def align(draws: Sequence[FeatureSet], min_probability: float) -> Aligned:
+    """Features that are in at least that share of the draws, averaged over those that have them. Earliest first."""
+    candidates, counts, _ = _average(draws[0].select(np.arange(0)), draws, extend=True)
+    means, counts, pairs = _average(candidates.select(counts >= min_probability * len(draws) / 2), draws, extend=False)
+    matches = np.full((len(draws), len(counts)), -1)
+    for own, (rows, columns) in zip(matches, pairs, strict=True):
+        own[rows] = columns
     kept = np.flatnonzero((counts > 0) & (counts >= min_probability * len(draws)))
     kept = kept[np.lexsort((-means.members[kept].sum(1), (means.alive[kept] >= 0.5).argmax(1)))]
-    return means.select(kept), counts[kept] / len(draws)
+    return Aligned(means.select(kept), matches[:, kept])

@@ -261,3 +261,31 @@ class LinearGaussian(Distribution):
         levels = jnp.sqrt(noise.level_variance) * jax.random.normal(level_key, centred.shape[1:])
         levels += noise.level_mean(centred - objects_last(signal))
         return loadings, self.loc + signal + levels.T
+
+    def pointwise(
+        self, key: PRNGKeyArray, value: Float[ArrayLike, "time object variable"]
+    ) -> tuple[Float[Array, "time object variable"], Float[Array, "time object variable"]]:
+        """Each entry's log density given all the others, or NaN if it is missing; and a fresh measurement of it.
+
+        The loadings and levels stay integrated out, so this is exact leave-one-out given the allocation.
+        """
+        centred, observed = self.centre(value)
+        noise, scale = self.noise(observed), self.loading_scales(centred.shape[1])
+        members, alive = self.features.members.T.astype(float), self.features.alive.T.astype(float)
+
+        def signal_variance(each: tuple[Array, ...]) -> Float[Array, "time object"]:
+            gram, scale, weight, level_variance = each
+            # What a loading adds to an entry, less what the entry's level gives back.
+            returned = level_variance[:, None] * jnp.matmul(weight.T, alive, precision="highest")
+            design = (scale * members * (alive[:, None] - returned)).reshape(-1, len(gram))
+            whitened = solve_triangular(jnp.linalg.cholesky(jnp.eye(len(gram)) + scale**2 * gram), design.T, lower=True)
+            return level_variance + (whitened**2).sum(0).reshape(weight.shape)
+
+        by_variable = noise.gram(self.features), scale, noise.weight.swapaxes(0, 1), noise.level_variance
+        leverage = noise.weight * jax.lax.map(signal_variance, by_variable).swapaxes(0, 1)
+        precision = noise.weight * jnp.maximum(1 - leverage, rounding_share(leverage))
+        slope = noise.weigh(centred - objects_last(self.features.combine(self._solve(value, None)[0])))
+        terms = jnp.where(observed > 0, (jnp.log(precision) - slope**2 / precision - LOG_2PI) / 2, jnp.nan)
+        signal_key, noise_key = jax.random.split(key)
+        fresh = self.noise_scale * jax.random.normal(noise_key, jnp.shape(value))
+        return objects_last(terms), fresh + self.sample_posterior(signal_key, value)[1]

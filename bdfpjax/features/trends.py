@@ -26,6 +26,10 @@ class Trends(NamedTuple):
             Factors.blank(min(MAX_DRIFT_RANK, num_variables), num_times, num_objects, num_variables),
         )
 
+    def term(self) -> Float[Array, "time variable object"]:
+        """Their sum."""
+        return self.shared.term() + objects_last(self.drift.term())
+
 
 def update_trends(
     key: PRNGKeyArray,

@@ -10,6 +10,8 @@ import numpyro
 from jaxtyping import Array, ArrayLike
 from numpyro.distributions import Distribution, Gamma, LogNormal
 
+from bdfpjax.inputs.numbers import as_numbers
+
 Hyperparameter: TypeAlias = Distribution | ArrayLike | None
 MAY_BE_ZERO, MAY_BE_NEGATIVE = ("level_scale", "stickiness"), ("weight_loc", "bias")
 
@@ -19,24 +21,6 @@ def as_count(name: str, count: Any, least: int) -> int:
     if not isinstance(count, Integral) or int(count) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
     return int(count)
-
-
-def as_floats(name: str, array: ArrayLike) -> np.ndarray:
-    """A float64 copy, with masked entries as NaN."""
-    if np.ma.asarray(array).dtype.kind not in "biufO":
-        raise ValueError(f"{name} must hold real numbers, not {np.asarray(array).dtype}.")
-    return np.ma.filled(np.ma.array(array, np.float64, copy=True), np.nan)
-
-
-def as_numbers(name: str, array: ArrayLike, allow_missing: bool) -> np.ndarray:
-    """The same, but an impossible entry is an error that gives its index."""
-    numbers = as_floats(name, array)
-    impossible = np.isinf(numbers) if allow_missing else ~np.isfinite(numbers)
-    if impossible.any():
-        index = np.argwhere(impossible)[0]
-        advice = " Use NaN for a missing value." if allow_missing else ""
-        raise ValueError(f"{name}{index.tolist()} is {numbers[tuple(index)]}.{advice}")
-    return numbers
 
 
 def as_array(value: Any) -> Array:

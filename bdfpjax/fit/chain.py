@@ -1,30 +1,66 @@
 """`fit_chain`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Bool, Float
+import pandas as pd
+from jaxtyping import ArrayLike, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Uniform
 
-from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, as_numbers, gamma_prior
+from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, gamma_prior
 from bdfpjax.fit.chain_fit import ChainFit, Observed
-from bdfpjax.fit.markov_model import MarkovData
+from bdfpjax.fit.convergence import Convergence
+from bdfpjax.fit.markov_model import MarkovData, MarkovModel
 from bdfpjax.fit.markov_options import MarkovOptions
-from bdfpjax.fit.markov_run import MONITORED, MarkovRun
-from bdfpjax.fit.sampling import Schedule, sample_chains
-from bdfpjax.fit.sequence_input import as_sequences, encode, refuse_entries
+from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun, judge_markov
+from bdfpjax.fit.sampling import Job, Path, Run, Schedule
+from bdfpjax.fit.sequence_input import encode, split_sequences
+from bdfpjax.inputs.numbers import as_numbers, check_memory, refuse_entries, shape_of
+from bdfpjax.inputs.sequences import SequenceLabels, take_labels
 from bdfpjax.markov.occupied import UNUSED, find_groups
 
 # The most that the default prior is worth, in transitions. Any more would shorten slow timescales.
 MAX_PRIOR_COUNT = 1.0
-ROUNDS, MANY_STATES, ROUNDS_FOR_MANY_STATES = (500, 1000, 2000), 200, (200, 400)
+BUDGET, MANY_STATES, BUDGET_FOR_MANY_STATES = (500, 2000), 200, (200, 400)
 # Past this, one sweep would take seconds and a draw's matrix over 100 MB.
 MAX_STATES = 4000
 
 
-def _read_counts(counts: ArrayLike, states: Sequence[Any] | None) -> Observed:
+@dataclass(frozen=True)
+class ChainJob(Job):
+    options: MarkovOptions
+    seen: Observed
+    labels: SequenceLabels
+    lag: int
+    model: MarkovModel
+    data: MarkovData
+    groups: np.ndarray
+    x64: bool = True
+
+    def budget(self) -> tuple[int, int]:
+        return BUDGET if len(self.seen.labels) <= MANY_STATES else BUDGET_FOR_MANY_STATES
+
+    def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> MarkovRun:
+        return MarkovRun(self.model, self.data, self.model.start(key, self.data), self.groups)
+
+    def judge(self, draws: Sequence[MarkovDraws]) -> Convergence:
+        return judge_markov(draws)
+
+    def fit(self, run: Run) -> ChainFit:
+        return ChainFit(run, self.model, self.seen, self.labels, self.lag)
+
+
+def _read_counts(counts: Any, states: Sequence[Any] | None) -> Observed:
+    if isinstance(counts, pd.DataFrame):
+        states = list(counts.index.union(counts.columns, sort=False)) if states is None else states
+        counts = counts.reindex(index=states, columns=states, fill_value=0)
+    if max(shape_of(counts), default=0) > MAX_STATES:
+        raise ValueError(
+            f"counts has shape {shape_of(counts)}, and at most {MAX_STATES} states can be fitted. Cluster them."
+        )
     matrix = as_numbers("counts", counts.toarray() if hasattr(counts, "toarray") else counts, allow_missing=False)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
         raise ValueError(f"counts must be a square matrix, not of shape {matrix.shape}.")
@@ -58,7 +94,7 @@ def fit_chain(
     *,
     counts: Float[ArrayLike, "state state"] | None = None,
     states: Sequence[Any] | None = None,
-    time_step: float = 1.0,
+    time_step: float | None = None,
     prior: Literal["shgp", "hgp", "hdp"] = "shgp",
     preset: Literal["paper"] | None = None,
     truncation: int | None = None,
@@ -69,9 +105,11 @@ def fit_chain(
     stickiness: Hyperparameter = None,
     num_warmup: int = 150,
     num_samples: int | None = None,
+    max_samples: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     progress_bar: bool = True,
+    checkpoint: Path | None = None,
 ) -> ChainFit:
     """Fit a Markov chain, reversible by default, to trajectories whose states are seen.
 
@@ -86,7 +124,8 @@ def fit_chain(
     states
         The labels, in order. The default is those that occur, sorted.
     time_step
-        The time from one step to the next, in the unit that results should have.
+        The time from one step to the next, in the unit that results should have. The default is that of the
+        trajectories' own times, in seconds for dates, or else 1.
     prior
         `"shgp"`, its non-reversible form `"hgp"`, or the weak-limit `"hdp"`.
     preset
@@ -101,18 +140,23 @@ def fit_chain(
     alpha0, alpha, stickiness
         A number fixes one, and a NumPyro distribution is its prior. By default there is no stickiness.
     num_warmup, num_samples, num_chains, seed, progress_bar
-        The length and number of the chains, their random seed, and whether to show their progress. Without
-        `num_samples`, each chain takes 500 draws (200 above 200 states), and more if that brings them to agree.
+        The length and number of the chains, their random seed, and whether to show their progress.
+    max_samples
+        Without `num_samples`, each chain takes 500 draws, and goes on to this many (2,000) until the fit converges.
+        Above 200 states those are 200 and 400.
+    checkpoint
+        A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples).checked()
     options, lag = (
         MarkovOptions(prior, preset, initial, alpha0, alpha, stickiness, time_step).checked(),
         as_count("lag", lag, 1),
     )
     if (trajectories is None) == (counts is None):
         raise ValueError("Give either trajectories or counts=, and not both.")
+    trajectories, names = take_labels("trajectories", trajectories, time_step)
     if counts is None:
-        sequences, several = as_sequences("trajectories", trajectories, 1)
+        sequences, several = split_sequences("trajectories", trajectories, 1)
         codes, labels = encode(sequences, states, "states")
         if len(labels) > MAX_STATES:
             raise ValueError(f"There are {len(labels)} labels, and at most {MAX_STATES} can be fitted. Cluster them.")
@@ -123,6 +167,7 @@ def fit_chain(
         seen = _read_counts(counts, states)
     size = len(seen.labels)
     spare = 0 if truncation is None else as_count("truncation", truncation, size) - size
+    check_memory(f"A chain on {size + spare} states", 200.0 * schedule.num_chains * (size + spare) ** 2, "Use fewer.")
     if allowed is not None:
         if np.shape(allowed) != (size, size):
             raise ValueError(f"allowed must have shape {(size, size)}, not {np.shape(allowed)}.")
@@ -141,6 +186,4 @@ def fit_chain(
         hyperparameters = options.hyperparameters(gamma_prior(2, 2 / (size + spare)), sparing)
         constants = {"pairs": jax.device_put(pairs), "first": as_array(np.pad(seen.first, (0, spare)))}
         data = MarkovData(as_array(values), hyperparameters, constants)
-        rounds = ROUNDS if size <= MANY_STATES else ROUNDS_FOR_MANY_STATES
-        draws = sample_chains(lambda key: MarkovRun(key, model, data, groups), schedule, rounds, MONITORED)
-    return ChainFit(options, model, draws, seen, lag)
+    return Run(ChainJob(options, seen, names, lag, model, data, groups), schedule).go(checkpoint)

@@ -1,19 +1,24 @@
 """The result of `fit_chain`."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import xarray as xr
 from jaxtyping import ArrayLike, Float, Int
 from scipy.special import gammaln, logsumexp
 
 from bdfpjax.fit.markov_fit import MarkovFit
 from bdfpjax.fit.markov_model import MarkovModel
-from bdfpjax.fit.markov_options import MarkovOptions
-from bdfpjax.fit.markov_run import MarkovDraws, merge
-from bdfpjax.fit.sequence_input import MISSING, as_sequences, encode
+from bdfpjax.fit.markov_run import merge
+from bdfpjax.fit.pointwise import OneDraw
+from bdfpjax.fit.sampling import Run
+from bdfpjax.fit.sequence_input import MISSING, encode, split_sequences
+from bdfpjax.inputs.numbers import check_memory
+from bdfpjax.inputs.sequences import SequenceLabels, take_labels
 from bdfpjax.markov import messages
-from bdfpjax.markov.checks import check_equilibrium, count_pairs
+from bdfpjax.markov.checks import count_pairs
 from bdfpjax.markov.kinetics import evenly
 from bdfpjax.markov.priors import LogShapes
 
@@ -38,18 +43,15 @@ class Observed(NamedTuple):
 class ChainFit(MarkovFit):
     """The posterior of an observed Markov chain."""
 
-    def __init__(
-        self, options: MarkovOptions, model: MarkovModel, draws: list[MarkovDraws], seen: Observed, lag: int
-    ) -> None:
-        (values, occupied), size = merge(draws), len(seen.labels)
+    plot_kinds = ("kinetics", "dwell_times", "lags", "chains")
+
+    def __init__(self, run: Run, model: MarkovModel, seen: Observed, names: SequenceLabels, lag: int) -> None:
+        (values, occupied), size = merge(run.draws()), len(seen.labels)
         if model.edges.num_states > size:
             occupied = occupied.relabel(np.broadcast_to(np.arange(model.edges.num_states), occupied.groups.shape), size)
-        super().__init__(
-            options, values, occupied, len(draws), seen.labels, lag, list(map(len, seen.codes)), seen.several
-        )
+        super().__init__(run, values, occupied, seen.labels, names, lag, list(map(len, seen.codes)), seen.several)
         self._model, self._seen = model, seen
-        if self.reversible:
-            check_equilibrium(seen.counts, self._mean_matrix(), self.labels)
+        self._check_equilibrium(seen.counts)
 
     def _trajectories(self) -> list[Int[np.ndarray, " step"]]:
         if not self._seen.codes:
@@ -88,13 +90,13 @@ class ChainFit(MarkovFit):
 
     def states(self, times: ArrayLike | None = None) -> Any:
         """The label at each step: the one seen, or else the most probable."""
-        results = []
-        for codes, own in self._padded(self._steps(times)):
+        results, steps = [], self._steps(times)
+        for codes, own in self._padded(steps):
             best = codes[own]
             if (missing := best == MISSING).any():
                 best[missing] = self._infer_missing(codes, own[missing]).argmax(1)
             results.append(self.labels[best])
-        return self._as_given(results)
+        return self._by_step(results, steps, "state")
 
     def predict(self, times: ArrayLike | None = None) -> Any:
         """The same as `states`, since labels have no mean. `state_probabilities` gives the uncertainty."""
@@ -102,7 +104,8 @@ class ChainFit(MarkovFit):
 
     def score(self, trajectories: Any) -> float:
         """The log posterior predictive probability of new trajectories, at every `lag`-th step as in the fit."""
-        codes = encode(as_sequences("trajectories", trajectories, 1)[0], self.labels, "states")[0]
+        trajectories = take_labels("trajectories", trajectories, None)[0]
+        codes = encode(split_sequences("trajectories", trajectories, 1)[0], self.labels, "states")[0]
         counts, first = count_pairs(codes, len(self.labels), self.lag, self.lag), [each[0] for each in codes]
         if (counts * ~self._model.edges.allowed[: len(counts), : len(counts)]).any():
             return -np.inf
@@ -131,3 +134,22 @@ class ChainFit(MarkovFit):
         backward = both_ways * counts[target, source]
         rising = gammaln(np.exp(log_shapes) + counts[source, target] + backward) - gammaln(np.exp(log_shapes) + 1)
         return ((rising + log_shapes) / (1 + (backward > 0)) - counts[source, target] * np.log(trials)).sum(1)
+
+    def _observations(self) -> xr.DataArray:
+        """Each transition that the fit counted, sorted by its source. The values are the targets' numbers."""
+        counts = self._seen.counts
+        if (counts != np.round(counts)).any():
+            raise ValueError("Pointwise terms need whole numbers of transitions, and counts has fractions.")
+        check_memory(f"{counts.sum():,.0f} transitions", 100 * counts.sum(), "Use fewer.")
+        source, target = np.divmod(np.repeat(np.arange(counts.size), counts.astype(int).ravel()), len(counts))
+        coords = {"state": ("observation", self.labels[source]), "to_state": ("observation", self.labels[target])}
+        return xr.DataArray(target, coords, "observation")
+
+    def _terms_and_fresh(self, draws: Int[np.ndarray, " draw"]) -> Iterator[OneDraw]:
+        rng, counts = np.random.default_rng(self._seed), self._seen.counts.astype(int)
+        for draw in (self._occupied.take(number[None]) for number in draws):
+            matrix = draw.matrices()[0]
+            fresh = [
+                rng.choice(len(row), total, p=row / row.sum()) for row, total in zip(matrix, counts.sum(1), strict=True)
+            ]
+            yield np.log(np.repeat(matrix.ravel(), counts.ravel())), np.concatenate(fresh)

@@ -8,12 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bdfpjax.infer.kernel import GibbsNUTSState
-from bdfpjax.infer.threads import Tick
 
 # Slots grow well before they fill.
 GROW_AT = 0.8
 # Whenever a chain has more whole draws than memory or these bounds allow, every other one is dropped.
-MIN_SNAPSHOTS, MAX_SNAPSHOTS = 20, 300
+SNAPSHOT_BYTES, MIN_SNAPSHOTS, MAX_SNAPSHOTS = 200e6, 20, 300
 
 
 class ChainDraws(NamedTuple):
@@ -27,14 +26,14 @@ class ChainDraws(NamedTuple):
 
 @dataclass
 class FeatureChain:
-    """`state` is a named tuple with the kernel's state in its field `kernel`."""
+    """Implements `Chain`. `state` is a named tuple with the kernel's state in its field `kernel`."""
 
     model: Any
     data: Any
     state: Any
     snapshot_bytes: float = 0
     num_sweeps: int = 0
-    draws: list[dict[str, np.ndarray]] = field(default_factory=list)
+    draws: dict[str, np.ndarray] = field(default_factory=dict)
     snapshots: list[Any] = field(default_factory=list)
     stride: int = 1
     total: Any = 0.0
@@ -66,29 +65,36 @@ class FeatureChain:
         self.state = self.state._replace(kernel=kernel._replace(z=values, overflow=jax.device_put(np.False_)))
         self.model = replace(self.model, capacity=self.grow_by * self.model.capacity)
 
-    def sweeps_until(self, num_samples: int) -> int:
-        return max(self.model.num_warmup - self.num_sweeps, 0) + num_samples - len(self.draws)
+    @property
+    def num_draws(self) -> int:
+        return len(self.draws.get("num_features", ()))
 
-    def run(self, num_samples: int, tick: Tick) -> ChainDraws:
-        """Go on until there are that many draws. If the slots ever fill, those so far are dropped."""
-        while len(self.draws) < num_samples:
-            values = self.sweep()
-            overflow = values.pop("overflow")
-            if overflow:
-                self.draws, self.snapshots, self.stride, self.total = [], [], 1, 0.0
-            elif self.num_sweeps > self.model.num_warmup:
-                self._keep(values)
-            if overflow or values["num_features"] > GROW_AT * self.model.capacity:
-                self._grow()
-            tick(1)
-        stacked = jax.tree.map(lambda *each: np.stack(each), *self.draws)
-        return ChainDraws(stacked, self.total / num_samples, list(self.snapshots))
+    def sweeps_until(self, num_samples: int) -> int:
+        return max(self.model.num_warmup - self.num_sweeps, 0) + num_samples - self.num_draws
+
+    def advance(self, num_samples: int) -> int:
+        """One sweep. If the slots ever fill, the draws so far are dropped."""
+        values = self.sweep()
+        overflow = values.pop("overflow")
+        if overflow:
+            self.draws, self.snapshots, self.stride, self.total = {}, [], 1, 0.0
+        elif self.num_sweeps > self.model.num_warmup:
+            self._keep(values)
+        if overflow or values["num_features"] > GROW_AT * self.model.capacity:
+            self._grow()
+        return 1
 
     def _keep(self, values: dict[str, np.ndarray]) -> None:
-        if len(self.draws) % self.stride == 0:
-            self.snapshots.append(self._snapshot(values))
+        if self.num_draws % self.stride == 0:
+            self.snapshots = [*self.snapshots, self._snapshot(values)]
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.snapshots[-1]))
             if len(self.snapshots) > np.clip(self.snapshot_bytes // size, MIN_SNAPSHOTS, MAX_SNAPSHOTS):
                 self.snapshots, self.stride = self.snapshots[::2], 2 * self.stride
         self.total = np.add(self.total, self.fitted(), dtype=float)
-        self.draws.append(values)
+        self.draws = {
+            name: np.concatenate([self.draws.get(name, each[None][:0]), each[None]]) for name, each in values.items()
+        }
+
+    def result(self, num_samples: int) -> ChainDraws:
+        values = {name: each[:num_samples] for name, each in self.draws.items()}
+        return ChainDraws(values, self.total / self.num_draws, self.snapshots[: -(-num_samples // self.stride)])

@@ -3,35 +3,55 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float
+import xarray as xr
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from scipy.optimize.elementwise import find_root
 from scipy.special import ndtr, ndtri
 
 from bdfpjax.features.alignment import FeatureSet
-from bdfpjax.fit.allocation_fit import AllocationFit
-from bdfpjax.fit.arguments import as_numbers
-from bdfpjax.fit.feature_chain import ChainDraws
+from bdfpjax.features.allocation import Features
+from bdfpjax.features.linear_gaussian import objects_last
+from bdfpjax.fit.allocation_fit import AllocationFit, feature_set
 from bdfpjax.fit.panel_chain import Snapshot
 from bdfpjax.fit.panel_input import PanelInput
-from bdfpjax.fit.panel_prediction import Values, feature_set, predictive_normal
+from bdfpjax.fit.panel_model import PanelData, panel_likelihood
+from bdfpjax.fit.panel_prediction import Values, predictive_normal
+from bdfpjax.fit.pointwise import OneDraw, gather
+from bdfpjax.fit.sampling import Run
+from bdfpjax.inputs.numbers import as_numbers
+from bdfpjax.inputs.panels import labelled_panel
 
 INTERVAL_DRAWS = 200
 # Intervals are found for this many (draw, entry) pairs at a time.
 INTERVAL_BATCH = 2e6
 
 
+@jax.jit
+def _pointwise(key: PRNGKeyArray, draw: Snapshot, data: PanelData) -> tuple[Array, Array]:
+    features = Features(jnp.asarray(draw.packed), len(data.y), data.y.shape[2])
+    mean = draw.shared_levels + (0 if draw.trends is None else draw.trends.term())
+    return panel_likelihood(features, draw.values, data, mean, draw.noise_precision).pointwise(
+        key, objects_last(data.y)
+    )
+
+
 class FeatureFit(AllocationFit):
     """The posterior of a panel's features."""
 
-    def __init__(self, panel: PanelInput, chains: list[ChainDraws], prior: str, seed: int) -> None:
-        super().__init__(panel.timeline, chains, prior, seed)
+    plot_kinds = ("features", "lifetimes", "reconstruction", "chains")
+
+    def __init__(self, run: Run, panel: PanelInput) -> None:
+        super().__init__(run, panel)
         self._panel, self._fitted = panel, panel.centre + panel.unit * self._fitted.swapaxes(1, 2)
         if not np.isfinite(self._fitted).all():
             raise FloatingPointError("The fit lost all precision. Check any fixed scales against the data's units.")
 
-    def _describe_data(self) -> str:
-        return f"{' x '.join(map(str, self._panel.y.shape))} panel, {'with' if self.has_trends else 'no'} trends"
+    def _describe(self) -> str:
+        trends = "with" if self.has_trends else "no"
+        return f"{' x '.join(map(str, self._shape))} panel, {super()._describe()}, {trends} trends"
 
     @property
     def has_trends(self) -> bool:
@@ -39,10 +59,13 @@ class FeatureFit(AllocationFit):
         return self._snapshots[0].trends is not None
 
     def _feature_set(self, snapshot: Snapshot) -> FeatureSet:
-        return feature_set(snapshot, self._panel)
+        return feature_set(snapshot.packed, self._shape, snapshot.loadings * self._panel.unit)
 
     def _feature_values(self, means: FeatureSet) -> dict[str, Any]:
-        return {"loading": (("feature", "variable"), means.loadings)}
+        return {
+            "loading": (("feature", "variable"), means.loadings, self._labels.attrs),
+            "variable": self._coords["variable"],
+        }
 
     def _normals(self, times: np.ndarray, sampled: bool, stride: int = 1) -> Iterator[tuple[Values, Values]]:
         rng = np.random.default_rng(self._seed) if sampled else None
@@ -55,11 +78,12 @@ class FeatureFit(AllocationFit):
     def _mean_at_new(self, times: Float[np.ndarray, " new_time"]) -> Values:
         return sum((mean for mean, _ in self._normals(times, sampled=False)), np.zeros(())) / len(self._snapshots)
 
-    def predict(self, times: ArrayLike | None = None) -> np.ndarray:
+    def predict(self, times: ArrayLike | None = None) -> Any:
         """The posterior mean of every entry of `y`, missing ones too; or of the panel at other `times`."""
-        return self._as_given(self._mean_at(times))
+        numbers = self._timeline.read_new(times)
+        return self._like_y(self._as_given(self._mean_at(numbers)), numbers)
 
-    def predict_interval(self, times: ArrayLike | None = None, prob: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+    def predict_interval(self, times: ArrayLike | None = None, prob: float = 0.95) -> tuple[Any, Any]:
         """The lower and upper ends of central intervals for a fresh measurement of each entry, noise included."""
         if not 0 < prob < 1:
             raise ValueError(f"prob must be between 0 and 1, not {prob}.")
@@ -71,11 +95,12 @@ class FeatureFit(AllocationFit):
             means, variances = map(np.stack, zip(*normals, strict=True))
             ends.append([_mixture_quantile(means, np.sqrt(variances), (1 + side * prob) / 2) for side in (-1, 1)])
         lower, upper = np.concatenate(ends, axis=1)
-        return self._as_given(lower), self._as_given(upper)
+        return self._like_y(self._as_given(lower), times), self._like_y(self._as_given(upper), times)
 
-    def score(self, y_new: ArrayLike, times: ArrayLike | None = None) -> float:
+    def score(self, y_new: Any, times: ArrayLike | None = None) -> float:
         """The log posterior predictive density of each entry of `y_new` that is not NaN, summed."""
-        times, y_new = self._timeline.read_new(times), as_numbers("y_new", y_new, allow_missing=True)
+        y_new, times = self._read_new(y_new, labelled_panel(y_new), times)
+        y_new = as_numbers("y_new", y_new, allow_missing=True)
         shape = (len(times), *self._as_given(self._fitted).shape[1:])
         if y_new.shape != shape:
             raise ValueError(f"y_new must have shape {shape}, not {y_new.shape}.")
@@ -86,6 +111,27 @@ class FeatureFit(AllocationFit):
             deviance = (y_new[given] - mean[given]) ** 2 / variance[given] + np.log(2 * np.pi * variance[given])
             log_total = np.logaddexp(log_total, -deviance / 2)
         return float(np.sum(log_total - np.log(len(self._snapshots))))
+
+    @property
+    def _coords(self) -> dict[str, np.ndarray]:
+        names = {dim: self._labels.along(axis, self._shape[axis]) for axis, dim in [(1, "object"), (2, "variable")]}
+        return {"time": self._timeline.clock.to_user(self._timeline.times)} | names
+
+    def reconstruction(self) -> xr.Dataset:
+        """The data, `observed`, beside their posterior `mean`, in time order."""
+        arrays, dims = {"observed": self._panel.y, "mean": self._fitted}, list(self._coords)
+        return xr.Dataset(
+            {name: (dims, each.copy(), self._labels.attrs) for name, each in arrays.items()}, self._coords
+        )
+
+    def _observations(self) -> xr.DataArray:
+        return gather(self._panel.y, ~np.isnan(self._panel.y), self._coords)
+
+    def _terms_and_fresh(self, key: PRNGKeyArray, snapshot: Snapshot, capacity: int) -> OneDraw:
+        packed, panel = np.pad(snapshot.packed, [(0, capacity - len(snapshot.packed)), (0, 0)]), self._panel
+        draw = snapshot._replace(packed=packed, loadings=snapshot.loadings[:0])
+        terms, fresh = map(np.asarray, _pointwise(key, draw, self._run.job.data))
+        return (terms - np.log(panel.unit))[~np.isnan(panel.y)], (panel.centre + panel.unit * fresh)[~np.isnan(panel.y)]
 
 
 def _mixture_quantile(

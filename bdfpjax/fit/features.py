@@ -1,30 +1,66 @@
 """`fit_features`."""
 
-from contextlib import suppress
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import jax
-from jaxtyping import ArrayLike
+from jaxtyping import PRNGKeyArray
 from numpyro.distributions import Distribution
 
+from bdfpjax.fit.allocation_fit import judge_features
 from bdfpjax.fit.arguments import Hyperparameter, as_count
-from bdfpjax.fit.feature_chain import ChainDraws
+from bdfpjax.fit.convergence import Convergence
+from bdfpjax.fit.feature_chain import SNAPSHOT_BYTES, ChainDraws
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.feature_options import FeatureOptions
-from bdfpjax.fit.panel_chain import NeedsFloat64, PanelChain
+from bdfpjax.fit.panel_chain import PanelChain
 from bdfpjax.fit.panel_input import PanelInput
-from bdfpjax.fit.panel_model import PanelModel
-from bdfpjax.fit.sampling import Schedule, sample_chains
+from bdfpjax.fit.panel_model import PanelData, PanelModel
+from bdfpjax.fit.sampling import Job, Path, Run, Schedule
 from bdfpjax.fit.trend_pilot import choose_trend_start
 
-SNAPSHOT_BYTES = 200e6
-ROUNDS = (600, 900, 1200, 1600, 2000)
-MONITORED = ("alpha", "birth_rate", "num_features")
+FIRST_SAMPLES, MAX_SAMPLES = 600, 2000
+
+
+@dataclass(frozen=True)
+class PanelJob(Job):
+    options: FeatureOptions
+    scales: dict[str, Hyperparameter]
+    panel: PanelInput
+    model: PanelModel
+    data: PanelData
+    x64: bool
+    trends: bool | None
+    """None if the pilot run is to decide."""
+    trend_start: int | None = None
+
+    def budget(self) -> tuple[int, int]:
+        return FIRST_SAMPLES, MAX_SAMPLES
+
+    def prepared(self, schedule: Schedule) -> "PanelJob":
+        if self.trends is False:
+            return self
+        start = choose_trend_start(schedule.key(0), self.model, self.data, bool(self.trends), schedule.progress_bar)
+        return replace(self, trend_start=start)
+
+    def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> PanelChain:
+        return PanelChain.start(key, self.model, self.data, self.trend_start, SNAPSHOT_BYTES / schedule.num_chains)
+
+    def revised(self) -> "PanelJob":
+        with jax.enable_x64():
+            return replace(self, data=self.panel.working_data(self.options, self.scales), x64=True)
+
+    def judge(self, draws: Sequence[ChainDraws]) -> Convergence:
+        return judge_features(draws, self.panel.y.shape)
+
+    def fit(self, run: Run) -> FeatureFit:
+        return FeatureFit(run, self.panel)
 
 
 def fit_features(
-    y: ArrayLike,
-    times: ArrayLike | None = None,
+    y: Any,
+    times: Any = None,
     *,
     prior: Literal["bdfp", "bep", "ibp"] = "bdfp",
     truncation: float | None = None,
@@ -39,9 +75,11 @@ def fit_features(
     capacity: int = 256,
     num_warmup: int = 400,
     num_samples: int | None = None,
+    max_samples: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     progress_bar: bool = True,
+    checkpoint: Path | None = None,
 ) -> FeatureFit:
     """Find features that are born and die in a panel of real values.
 
@@ -49,8 +87,9 @@ def fit_features(
     ----------
     y
         `y[time, object, variable]` or `y[time, object]`, in any units. NaN is missing.
+        It can be an array, an xarray object or a table; see `as_panel`.
     times
-        The time of each row, in any order and spacing. The default is 0, 1, 2, ...
+        Numbers or dates, in any order and spacing. The default is `y`'s own, or else 0, 1, 2, ...
     prior
         `"bdfp"`, its finite form `"bep"`, or `"ibp"`, whose features last for one time each.
     truncation, stationary
@@ -68,30 +107,24 @@ def fit_features(
         The number of feature slots to start with. It grows as needed.
     num_warmup, num_samples, num_chains, seed, progress_bar
         The length and number of the chains, their random seed, and whether to show their progress.
-        Without `num_samples`, each chain takes 600 draws, and up to 2,000 if that brings them to agree.
+    max_samples
+        Without `num_samples`, each chain takes 600 draws, and goes on to this many (2,000) until the fit converges.
+    checkpoint
+        A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples).checked()
     options = FeatureOptions(prior, truncation, stationary, preset, alpha, birth_rate).checked()
     paper = options.paper
     if paper and (trends or level_scale is not None):
         raise ValueError("preset='paper' has no trends and no level_scale.")
-    panel = PanelInput.read(y, times, not paper, stationary)
+    panel = PanelInput.read(y, times, not paper, stationary, schedule.num_chains)
 
     scales = {"noise_scale": noise_scale, "loading_scale": loading_scale} | (
         {} if paper else {"level_scale": level_scale}
     )
     vary_noise = not paper and (noise_scale is None or isinstance(noise_scale, Distribution))
     model = PanelModel(prior, stationary, as_count("capacity", capacity, 1), schedule.num_warmup, not paper, vary_noise)
-    consider_trends = (not paper and prior != "ibp") if trends is None else bool(trends)
-
-    def run_chains() -> list[ChainDraws]:
-        data = panel.working_data(options, scales)
-        key, budget = schedule.key(0), SNAPSHOT_BYTES / schedule.num_chains
-        start = choose_trend_start(key, model, data, bool(trends), progress_bar) if consider_trends else None
-        return sample_chains(lambda key: PanelChain.start(key, model, data, start, budget), schedule, ROUNDS, MONITORED)
-
-    if not panel.needs_float64:
-        with suppress(NeedsFloat64):
-            return FeatureFit(panel, run_chains(), prior, schedule.seed)
-    with jax.enable_x64():
-        return FeatureFit(panel, run_chains(), prior, schedule.seed)
+    trends = bool(trends) if trends is not None or paper or prior == "ibp" else None
+    with jax.enable_x64(x64 := panel.needs_float64 or jax.enable_x64.value):
+        job = PanelJob(options, scales, panel, model, panel.working_data(options, scales), x64, trends)
+    return Run(job, schedule).go(checkpoint)

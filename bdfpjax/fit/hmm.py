@@ -2,25 +2,69 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from bdfpjax.features.priors import CapacityWarning
 from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, gamma_prior
+from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.hmm_fit import HMMFit
 from bdfpjax.fit.hmm_input import SequenceInput
-from bdfpjax.fit.markov_model import MarkovData
+from bdfpjax.fit.markov_model import MarkovData, MarkovModel
 from bdfpjax.fit.markov_options import MarkovOptions
-from bdfpjax.fit.markov_run import MONITORED, MarkovRun, Outgrown
-from bdfpjax.fit.sampling import Schedule, sample_chains
+from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun, judge_markov
+from bdfpjax.fit.sampling import Job, Path, Run, Schedule
+from bdfpjax.inputs.numbers import check_memory, shape_of
+from bdfpjax.inputs.sequences import SequenceLabels, take_labels
 
 STARTING_TRUNCATION, GROW_BY = 20, 2
 # The posterior holds spurious states of a few steps each, in proportion to `alpha0`, so its prior keeps it small.
 SPARING_ALPHA0 = 2, 100
-ROUNDS = (500, 1000)
+FIRST_SAMPLES, MAX_SAMPLES = 500, 1000
+STEP_STATE_BYTES, CHAIN_ENTRY_BYTES = 32, 60
+
+
+@dataclass(frozen=True)
+class HMMJob(Job):
+    options: MarkovOptions
+    given: SequenceInput
+    labels: SequenceLabels
+    model: MarkovModel
+    data: MarkovData
+    may_grow: bool
+    x64: bool = True
+
+    def budget(self) -> tuple[int, int]:
+        return FIRST_SAMPLES, MAX_SAMPLES
+
+    def prepared(self, schedule: Schedule) -> "HMMJob":
+        _check_size(self.given.y.shape, self.model.edges.num_states, schedule.num_chains)
+        return self
+
+    def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> MarkovRun:
+        return MarkovRun(self.model, self.data, self.model.start(key, self.data), may_grow=self.may_grow)
+
+    def revised(self) -> "HMMJob":
+        """The truncation is part of the prior, so all the chains start again with the new one."""
+        edges = replace(self.model.edges, num_states=GROW_BY * self.model.edges.num_states)
+        return replace(self, model=replace(self.model, edges=edges))
+
+    def judge(self, draws: Sequence[MarkovDraws]) -> Convergence:
+        return judge_markov(draws)
+
+    def fit(self, run: Run) -> HMMFit:
+        return HMMFit(run, self.model, self.given, self.labels)
+
+
+def _check_size(shape: tuple[int, ...], num_states: int, num_chains: int) -> None:
+    num_bytes = STEP_STATE_BYTES * shape[0] * num_states + CHAIN_ENTRY_BYTES * num_chains * np.prod(shape, dtype=float)
+    num_bytes += 24.0 * num_chains * FIRST_SAMPLES * num_states**2
+    what = f"{num_chains} chains on {shape[0]:,} steps with up to {num_states} states"
+    check_memory(what, num_bytes, "Use fewer steps or chains, or a lower truncation.")
 
 
 def fit_hmm(
@@ -32,7 +76,7 @@ def fit_hmm(
     covariance: Literal["diagonal", "full"] | None = None,
     size_factors: Any = None,
     symbols: Sequence[Any] | None = None,
-    time_step: float = 1.0,
+    time_step: float | None = None,
     prior: Literal["shgp", "hgp", "hdp"] = "shgp",
     preset: Literal["paper"] | None = None,
     truncation: int | None = None,
@@ -42,9 +86,11 @@ def fit_hmm(
     stickiness: Hyperparameter = None,
     num_warmup: int = 400,
     num_samples: int | None = None,
+    max_samples: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     progress_bar: bool = True,
+    checkpoint: Path | None = None,
 ) -> HMMFit:
     """Fit a hidden Markov model, reversible by default, and learn its number of states.
 
@@ -52,6 +98,7 @@ def fit_hmm(
     ----------
     y
         `y[step]` or `y[step, channel]`, or a list of those, in any units. NaN is missing, entry by entry.
+        A sequence can be an array or a pandas or xarray object; see also `as_sequences`.
     emission
         What a state emits. A multinomial's channels are its categories; those of the others are separate measurements.
     covariance
@@ -69,11 +116,17 @@ def fit_hmm(
         As for `fit_chain`.
     num_warmup, num_samples, num_chains, seed, progress_bar
         The length and number of the chains, their random seed, and whether to show their progress.
-        Without `num_samples`, each chain takes 500 draws, and 1,000 if that may bring them to agree.
+    max_samples
+        Without `num_samples`, each chain takes 500 draws, and goes on to this many (1,000) until the fit converges.
+    checkpoint
+        A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples).checked()
     options = MarkovOptions(prior, preset, initial, alpha0, alpha, stickiness, time_step).checked()
     num_states = STARTING_TRUNCATION if truncation is None else as_count("truncation", truncation, 1)
+    y, labels = take_labels("y", y, time_step)
+    shapes = [shape_of(each) or (1,) for each in (y if isinstance(y, list | tuple) and y and shape_of(y[0]) else [y])]
+    _check_size((sum(shape[0] for shape in shapes), *shapes[0][1:]), num_states, schedule.num_chains)
     given = SequenceInput.read("y", y, emission, size_factors, symbols)
     given = given if options.paper else given.standardised()
     family, sizes = given.family(covariance, options.paper)
@@ -82,19 +135,10 @@ def fit_hmm(
         hyperpriors, constants = ({}, {}) if options.paper else given.default_priors()
         hyperparameters = options.hyperparameters(gamma_prior(*SPARING_ALPHA0), gamma_prior(1, 1)) | hyperpriors
         data = MarkovData(as_array(given.y), hyperparameters, constants, given.covariate())
-        while True:
-            model = options.model(num_states, schedule.num_warmup)
-            model = replace(model, family=family, family_sizes=sizes, lengths=given.lengths)
-            try:
-                new_chain = partial(MarkovRun, model=model, data=data, may_grow=truncation is None)
-                fit = HMMFit(
-                    options, model, sample_chains(new_chain, schedule, ROUNDS, MONITORED), given, schedule.seed
-                )
-                break
-            except Outgrown:
-                # The truncation is part of the prior, so all the chains start again with the new one.
-                num_states *= GROW_BY
-    if len(fit.labels) == num_states:
+    model = options.model(num_states, schedule.num_warmup)
+    model = replace(model, family=family, family_sizes=sizes, lengths=given.lengths)
+    fit = Run(HMMJob(options, given, labels, model, data, truncation is None), schedule).go(checkpoint)
+    if len(fit.labels) == truncation:
         message = f"All {num_states} states were in use. If that is not their known number, leave truncation unset."
         warnings.warn(message, CapacityWarning, stacklevel=2)
     return fit

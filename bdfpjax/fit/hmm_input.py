@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, LogNormal
 
-from bdfpjax.fit.arguments import as_array, as_numbers, check_choice
-from bdfpjax.fit.sequence_input import MISSING, as_sequences, encode, refuse_entries
+from bdfpjax.fit.arguments import as_array, check_choice
+from bdfpjax.fit.sequence_input import MISSING, encode, split_sequences
+from bdfpjax.inputs.numbers import as_numbers, refuse_entries
 from bdfpjax.markov.emissions.base import EmissionPrior
 from bdfpjax.markov.emissions.correlated import CorrelatedGaussianEmissions
 from bdfpjax.markov.emissions.gaussian import GaussianEmissions
@@ -64,7 +65,7 @@ class SequenceInput:
     ) -> "SequenceInput":
         """In the data's own units."""
         check_choice("emission", emission, *FAMILIES)
-        sequences, several = as_sequences(name, y, 2)
+        sequences, several = split_sequences(name, y, 2)
         if emission == "categorical":
             codes, alphabet = encode(sequences, symbols, "symbols")
             arrays = [np.where(each == MISSING, np.nan, each) for each in codes]
@@ -105,6 +106,11 @@ class SequenceInput:
 
         factors = None if self.size_factors is None else extend(self.size_factors, self.size_factors.mean(0))
         return replace(self, y=extend(self.y, np.nan), size_factors=factors, lengths=tuple(lengths))
+
+    def head(self, num_steps: int) -> "SequenceInput":
+        """The start of the first sequence."""
+        factors = None if self.size_factors is None else self.size_factors[:num_steps]
+        return replace(self, y=self.y[:num_steps], size_factors=factors, lengths=(num_steps,))
 
     def covariate(self) -> Array | None:
         if self.emission == "multinomial":  # a step with no known cell is predicted at the usual total

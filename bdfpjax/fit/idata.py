@@ -1,24 +1,34 @@
 """Draws in the form that the installed ArviZ analyses."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 STATISTICS = {"diverging", "log_density"}
+# What a Markov fit keeps for each draw that is not for ArviZ: it depends on labels, or serves the verdict alone.
+WORKING_VALUES = {"weights", "emissions", "log_initial", "log_shapes", "counts", "used", "probed"}
 
 
-def to_idata(draws: dict[str, np.ndarray], *further_dims: str) -> Any:
-    """An `xarray.DataTree` for ArviZ 1, an `InferenceData` for earlier versions.
+def reported(chains: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The hyperparameters and statistics, as `[chain, draw, ...]`."""
+    names = [name for name in chains[0] if name.isidentifier() and name not in WORKING_VALUES]
+    return {name: np.stack([chain[name] for chain in chains]) for name in names}
 
-    The arrays' axes are chain, draw and as many of `further_dims` as they need.
-    """
-    import arviz  # slow to import, and not needed until now
 
-    dims = ("chain", "draw", *further_dims)
+def to_groups(draws: Mapping[str, np.ndarray], dim: str = "variable") -> dict[str, xr.Dataset]:
+    """The arrays' axes are chain, draw and, if they have one more, `dim`."""
+    dims = ("chain", "draw", dim)
     dataset = numbered(xr.Dataset({name: (dims[: array.ndim], array) for name, array in draws.items()}))
     statistics = sorted(STATISTICS & set(draws))
-    groups: dict[str, Any] = {"posterior": dataset.drop_vars(statistics), "sample_stats": dataset[statistics]}
+    return {"posterior": dataset.drop_vars(statistics), "sample_stats": dataset[statistics]}
+
+
+def to_idata(groups: dict[str, Any]) -> Any:
+    """An `xarray.DataTree` for ArviZ 1, an `InferenceData` for earlier versions."""
+    import arviz  # slow to import, and not needed until now
+
     return arviz.InferenceData(**groups) if arviz.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
 
 

@@ -1,29 +1,30 @@
 """What the results of `fit_chain` and `fit_hmm` share."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from jaxtyping import ArrayLike, Int
 
 from bdfpjax.fit.arguments import as_count
-from bdfpjax.fit.idata import to_idata
-from bdfpjax.fit.markov_options import MarkovOptions
+from bdfpjax.fit.idata import reported
+from bdfpjax.fit.pointwise import OneDraw
+from bdfpjax.fit.result import Fit, intervals, tidy
+from bdfpjax.fit.sampling import Run
 from bdfpjax.fit.sequence_input import as_steps
-from bdfpjax.markov.checks import chance_of_return, count_pairs
+from bdfpjax.inputs.labels import Labels
+from bdfpjax.inputs.sequences import SequenceLabels
+from bdfpjax.markov.checks import EquilibriumWarning, against_equilibrium, chance_of_return, count_pairs
 from bdfpjax.markov.kinetics import Kinetics, States, evenly
 from bdfpjax.markov.occupied import Occupied
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-REPORTED = ("alpha0", "alpha", "stickiness", "noise_scale", "num_states", "diverging")
-CHECK_DRAWS = 100
+CHECK_DRAWS, MAX_TABLED_TIMESCALES = 100, 20
 
 
-class MarkovFit(Kinetics):
+class MarkovFit(Fit, Kinetics):
     """Methods that give something for each step return a list if the fit was given a list of sequences.
 
     Their `times` are step numbers, the same for each sequence, and may go past its end to forecast.
@@ -31,50 +32,68 @@ class MarkovFit(Kinetics):
 
     def __init__(
         self,
-        options: MarkovOptions,
+        run: Run,
         values: dict[str, np.ndarray],
         occupied: Occupied,
-        num_chains: int,
         labels: np.ndarray,
+        names: SequenceLabels,
         lag: int,
         lengths: Sequence[int],
         several: bool,
     ) -> None:
-        super().__init__(occupied, num_chains, labels, lag * options.time_step, options.prior == "shgp")
-        self.prior, self.lag, self._options, self._values = options.prior, lag, options, values
+        Fit.__init__(self, run)
+        Kinetics.__init__(self, occupied, len(run.chains), labels, lag * names.time_step, self.prior == "shgp")
+        self.lag, self.time_unit, self._values, self._names = lag, names.clock.unit, values, names
         self._lengths, self._several = tuple(lengths), several
 
-    def __repr__(self) -> str:
-        counts = self._values["num_states"]
-        return (
-            f"<{type(self).__name__}: {self.prior} prior, {self._num_chains} chains x "
-            f"{len(counts) // self._num_chains} draws, median {np.median(counts):g} states>"
-        )
+    def _describe(self) -> str:
+        data = f"{sum(self._lengths)} steps in {len(self._lengths)} sequences" if self._lengths else "counts"
+        return f"{data.removesuffix(' in 1 sequences')}, median {np.median(self._values['num_states']):g} states"
 
-    @cached_property
-    def idata(self) -> Any:
-        """The hyperparameters, `num_states`, the slowest timescale and divergences, for ArviZ."""
-        draws = {name: rows for name, rows in self._values.items() if name in REPORTED}
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The number of steps in each sequence."""
+        return self._lengths
+
+    def _check_equilibrium(self, counts: np.ndarray) -> None:
+        if self.reversible and (caution := against_equilibrium(counts, self._mean_matrix(), self.labels)):
+            self.cautions.append(caution)
+            warnings.warn(caution, EquilibriumWarning, stacklevel=7)
+
+    def _by_chain(self) -> dict[str, np.ndarray]:
+        draws = {name: rows[0] for name, rows in reported([self._values]).items()}
         draws = {name: rows.reshape(self._num_chains, -1, *rows.shape[1:]) for name, rows in draws.items()}
         slowest = self.timescales(1).values[..., 0]
-        return to_idata(draws | ({"slowest_timescale": slowest} if np.isfinite(slowest).all() else {}), "channel")
+        return draws | ({"slowest_timescale": slowest} if np.isfinite(slowest).all() else {})
 
-    def summary(self) -> Any:
-        """ArviZ's table of `idata`."""
-        import arviz
+    def _groups(self, draws: dict[str, np.ndarray] | None = None) -> dict[str, xr.Dataset]:
+        size = np.shape(self._values.get("noise_scale", [[]]))[-1]
+        return self._labelled_groups(draws or self._by_chain(), "channel", self._names.labels.along(1, size))
 
-        return arviz.summary(self.idata)
+    def _available_draws(self) -> int:
+        return self._run.num_draws
 
-    def plot(self) -> "Figure":
-        """A figure of the mean transition matrix, the stationary law and the slowest timescales."""
-        from bdfpjax.plots import plot_kinetics  # matplotlib is slow to import
+    def _terms_and_fresh(self, draws: Int[np.ndarray, " draw"]) -> Iterator[OneDraw]:
+        raise NotImplementedError
 
-        common = (self.used().mean(("chain", "draw")) > 0.5).values
-        matrix = xr.DataArray(self._mean_matrix(), {"state": self.labels, "to_state": self.labels})
-        stationary = self.stationary_distribution(within_groups=True)
-        return plot_kinetics(
-            matrix[common, common], stationary[..., common], self.timescales(min(max(common.sum() - 1, 1), 8))
-        )
+    def _pointwise(self, count: int) -> tuple[dict[str, np.ndarray], Iterator[OneDraw]]:
+        kept = evenly(self._run.num_draws, count)
+        numbers = self._run.num_draws * np.arange(self._num_chains)[:, None] + kept
+        return {name: rows[:, kept] for name, rows in self._by_chain().items()}, self._terms_and_fresh(numbers.ravel())
+
+    def state_table(self) -> pd.DataFrame:
+        """For each state: the share of draws that use it, and its stationary probability and dwell time."""
+        parts = [intervals(self.stationary_distribution(), "stationary"), intervals(self.dwell_times(), "dwell_time")]
+        return tidy(xr.merge([self.used().mean(("chain", "draw")), *parts]))
+
+    def mean_transition_matrix(self) -> xr.DataArray:
+        """Each row's mean over the draws that use its state. Unlike `transition_matrix`, it is never large."""
+        return xr.DataArray(self._mean_matrix(), {"state": self.labels, "to_state": self.labels}, name="probability")
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        timescales = intervals(self.timescales(min(max(len(self.labels) - 1, 1), MAX_TABLED_TIMESCALES)))
+        transitions = tidy(self.mean_transition_matrix().to_dataset())
+        return {"states": self.state_table(), "timescales": tidy(timescales), "transitions": transitions}
 
     def _mean_matrix(self) -> np.ndarray:
         total = self._occupied.flat.sum(0).reshape(len(self.labels), -1)
@@ -85,6 +104,13 @@ class MarkovFit(Kinetics):
 
     def _as_given(self, each: list[Any]) -> Any:
         return each if self._several else each[0]
+
+    def _by_step(self, each: list[np.ndarray], steps: list[np.ndarray], name: str | None = None) -> Any:
+        """With the data's labels, if they had any. Values that are given a `name` have no channels or units."""
+        labels = self._names.labels
+        labels = labels if name is None else Labels(labels.dims[:1], labels.dims[:1], name=name)
+        times = (self._names.times(number, own) for number, own in enumerate(steps))
+        return self._as_given([labels.attach(*pair) for pair in zip(each, times, strict=True)])
 
     def _probabilities(self, steps: list[np.ndarray]) -> list[np.ndarray]:
         raise NotImplementedError
@@ -97,7 +123,10 @@ class MarkovFit(Kinetics):
         """The posterior probability of each state at each step, as `[step, state]`."""
         steps = self._steps(times)
         each = zip(self._probabilities(steps), steps, strict=True)
-        return self._as_given([xr.DataArray(rows, {"step": own, "state": self.labels}) for rows, own in each])
+        arrays = [xr.DataArray(rows, {"step": own, "state": self.labels}) for rows, own in each]
+        for number, array in enumerate(arrays):
+            array["time"] = "step", self._names.times(number, steps[number])
+        return self._as_given(arrays)
 
     def timescales_by_lag(self, lags: Sequence[int], n: int = 3, **options: Any) -> xr.DataArray:
         """The `n` slowest timescales from `fit_chain` at each lag, in steps. A Markov chain's do not depend on it.
@@ -108,9 +137,9 @@ class MarkovFit(Kinetics):
 
         trajectories = [np.where(each < 0, np.nan, each) for each in self._trajectories()]
         settings: dict[str, Any] = {"prior": self.prior, "num_samples": 250, "progress_bar": False} | options
-        settings |= {"states": range(len(self.labels)), "time_step": self._options.time_step}
+        settings |= {"states": range(len(self.labels)), "time_step": self._names.time_step}
         each = [fit_chain(trajectories, lag, **settings).timescales(n) for lag in lags]
-        by_lag = xr.concat(each, xr.DataArray(np.multiply(lags, self._options.time_step), dims="lag"))
+        by_lag = xr.concat(each, xr.DataArray(np.multiply(lags, self._names.time_step), dims="lag"))
         return by_lag.transpose("chain", "draw", ...).drop_attrs()
 
     def chapman_kolmogorov(

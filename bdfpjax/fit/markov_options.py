@@ -18,7 +18,7 @@ class MarkovOptions(NamedTuple):
     alpha0: Hyperparameter
     alpha: Hyperparameter
     stickiness: Hyperparameter
-    time_step: float
+    time_step: float | None
 
     def checked(self) -> "MarkovOptions":
         check_choice("prior", self.prior, "shgp", "hgp", "hdp")
@@ -26,7 +26,7 @@ class MarkovOptions(NamedTuple):
         check_choice("initial", self.initial, "weights", "stationary")
         if self.initial == "stationary" and self.prior != "shgp":
             raise ValueError("initial='stationary' needs the reversible prior='shgp'.")
-        if not 0 < self.time_step < np.inf:
+        if self.time_step is not None and not 0 < self.time_step < np.inf:
             raise ValueError(f"time_step must be a positive number, not {self.time_step}.")
         return self
 

@@ -1,27 +1,56 @@
 """`fit_network`."""
 
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
-from jaxtyping import ArrayLike
+import numpy as np
+from jaxtyping import PRNGKeyArray
 
+from bdfpjax.fit.allocation_fit import judge_features
 from bdfpjax.fit.arguments import Hyperparameter, as_count
+from bdfpjax.fit.convergence import Convergence
+from bdfpjax.fit.feature_chain import SNAPSHOT_BYTES, ChainDraws
 from bdfpjax.fit.feature_options import FeatureOptions
 from bdfpjax.fit.network_chain import NetworkChain
 from bdfpjax.fit.network_fit import NetworkFit
 from bdfpjax.fit.network_input import NetworkInput
-from bdfpjax.fit.network_model import NetworkModel
-from bdfpjax.fit.sampling import Schedule, sample_chains
+from bdfpjax.fit.network_model import NetworkData, NetworkModel
+from bdfpjax.fit.sampling import Job, Path, Run, Schedule
 
-SNAPSHOT_BYTES = 200e6
-ROUNDS = (500, 1000)
-MONITORED = ("alpha", "birth_rate", "num_features")
 STARTING_CAPACITY = 64
+# The default budget is the number of draws that cover this many entries of `y`, within the bounds.
+FIRST_SAMPLES, BUDGET_ENTRIES, BUDGET_BOUNDS = 500, 1e8, (1000, 4000)
+
+
+@dataclass(frozen=True)
+class NetworkJob(Job):
+    options: FeatureOptions
+    network: NetworkInput
+    model: NetworkModel
+    data: NetworkData
+    x64: bool
+
+    def budget(self) -> tuple[int, int]:
+        affordable = BUDGET_ENTRIES / self.network.y.size if self.model.weight_axes == 1 else 0
+        return FIRST_SAMPLES, int(np.clip(affordable, *BUDGET_BOUNDS))
+
+    def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> NetworkChain:
+        return NetworkChain(
+            self.model, self.data, self.model.start(key, self.data), SNAPSHOT_BYTES / schedule.num_chains
+        )
+
+    def judge(self, draws: Sequence[ChainDraws]) -> Convergence:
+        return judge_features(draws, self.network.y.shape)
+
+    def fit(self, run: Run) -> NetworkFit:
+        return NetworkFit(run, self.network, self.model)
 
 
 def fit_network(
-    y: ArrayLike,
-    times: ArrayLike | None = None,
+    y: Any,
+    times: Any = None,
     *,
     directed: bool | None = None,
     prior: Literal["bdfp", "bep", "ibp"] = "bdfp",
@@ -37,20 +66,23 @@ def fit_network(
     capacity: int | None = None,
     num_warmup: int = 400,
     num_samples: int | None = None,
+    max_samples: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     progress_bar: bool = True,
+    checkpoint: Path | None = None,
 ) -> NetworkFit:
     """Find overlapping groups that form and dissolve in a network, and predict its links.
 
     Parameters
     ----------
     y
-        `y[time, node, node]` of zeros and ones. NaN is missing, and the diagonal is ignored.
+        `y[time, node, node]` of zeros and ones. NaN is missing, and the diagonal is ignored. It can be an
+        array, a `DataArray`, an edge list (see `as_network`), or NetworkX graphs in a list or in a dictionary by time.
     times
-        The time of each network, in any order and spacing. The default is 0, 1, 2, ...
+        Numbers or dates, in any order and spacing. The default is `y`'s own, or else 0, 1, 2, ...
     directed
-        By default, whether any link is seen not to be returned.
+        By default as the graphs are, or else whether any link is seen not to be returned.
     prior
         `"bdfp"`, its finite form `"bep"`, or `"ibp"`: the paper's latent feature relational model at each time alone.
     truncation, stationary
@@ -67,22 +99,21 @@ def fit_network(
         The number of feature slots to start with. It grows as needed.
     num_warmup, num_samples, num_chains, seed, progress_bar
         The length and number of the chains, their random seed, and whether to show their progress.
-        Without `num_samples`, each chain takes 500 draws, and 1,000 if that may bring them to agree.
+    max_samples
+        Without `num_samples`, each chain takes 500 draws, and goes on to this many until the fit converges.
+        The default is 4,000 for a small network, and falls to 1,000 for a large one.
+    checkpoint
+        A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar).checked()
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples).checked()
     options = FeatureOptions(prior, truncation, stationary, preset, alpha, birth_rate).checked()
-    network = NetworkInput.read(y, times, directed, stationary)
+    network = NetworkInput.read(y, times, directed, stationary, schedule.num_chains)
     background = not options.paper and prior != "ibp"
     # Features that last for one time have independent weights even in a shared matrix.
     weight_axes = 1 + bool(interactions) if background else 2 if prior == "ibp" else 3
     capacity = STARTING_CAPACITY // min(weight_axes, 2) if capacity is None else as_count("capacity", capacity, 1)
     model = NetworkModel(prior, stationary, capacity, schedule.num_warmup, network.directed, weight_axes, background)
-    with jax.enable_x64(network.timeline.needs_float64 or jax.enable_x64.value):
-        data = network.working_data(
-            model, options, {"weight_loc": weight_loc, "weight_scale": weight_scale, "bias": bias}
-        )
-        budget = SNAPSHOT_BYTES / schedule.num_chains
-        chains = sample_chains(
-            lambda key: NetworkChain(model, data, model.start(key, data), budget), schedule, ROUNDS, MONITORED
-        )
-    return NetworkFit(network, model, chains, schedule.seed)
+    given = {"weight_loc": weight_loc, "weight_scale": weight_scale, "bias": bias}
+    with jax.enable_x64(x64 := network.timeline.needs_float64 or jax.enable_x64.value):
+        job = NetworkJob(options, network, model, network.working_data(model, options, given), x64)
+    return Run(job, schedule).go(checkpoint)

@@ -1,27 +1,32 @@
 """Checks on what `fit_network` is given, and its default priors."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, HalfNormal, Normal
 from scipy.special import logit
 
-from bdfpjax.fit.arguments import Hyperparameter, as_array, as_floats, as_hyperparameter, log_normal_prior
+from bdfpjax.fit.arguments import Hyperparameter, as_array, as_hyperparameter, log_normal_prior
 from bdfpjax.fit.feature_options import FeatureOptions
 from bdfpjax.fit.network_model import SOCIABILITY_SCALES, TIE_SCALES, NetworkData, NetworkModel
 from bdfpjax.fit.timeline import Timeline
+from bdfpjax.inputs.labels import Labels, time_first, times_of
+from bdfpjax.inputs.networks import densely, labelled_network
+from bdfpjax.inputs.numbers import as_floats, check_memory, shape_of
 from bdfpjax.network.links import check_links, check_symmetric, one_way
 from bdfpjax.network.ties import SCALE_PRIOR
 
 # A group is expected to multiply the odds of a link by 20. About zero, half of the groups would be ones that lower the
 # odds, which a sparse network cannot see. Fixed values also anchor the scale of the logits, which links hardly do.
 GROUP_WEIGHT_LOC, GROUP_WEIGHT_SCALE = 3.0, 1.5
+ENTRY_BYTES, CHAIN_ENTRY_BYTES = 130, 40
 
 
-def read_links(name: str, y: ArrayLike) -> Float[np.ndarray, "time node node"]:
+def read_links(name: str, y: Any) -> Float[np.ndarray, "time node node"]:
     """Zeros, ones and NaN, with NaN on the diagonal."""
-    links = as_floats(name, y)
+    links = as_floats(name, densely(y))
     if links.ndim != 3 or links.shape[1] != links.shape[2] or links.shape[1] < 2 or len(links) == 0:
         raise ValueError(
             f"{name} must be {name}[time, node, node] with two or more nodes, not of shape {links.shape}. "
@@ -46,16 +51,26 @@ class NetworkInput:
 
     y: Float[np.ndarray, "time node node"]
     timeline: Timeline
+    labels: Labels
     directed: bool
 
     @classmethod
-    def read(cls, y: ArrayLike, times: ArrayLike | None, directed: bool | None, stationary: bool) -> "NetworkInput":
+    def read(cls, y: Any, times: Any, directed: bool | None, stationary: bool, num_chains: int) -> "NetworkInput":
+        labels, time_unit = Labels(), ""
+        if (labelled := labelled_network(y, directed)) is not None:
+            labels, y = Labels.of("y", labelled), time_first(labelled)
+            times, time_unit = times_of(y, times)
+            directed = y.attrs.get("directed") if directed is None else directed
+        num_bytes = np.prod(shape_of(y), dtype=float) * (ENTRY_BYTES + CHAIN_ENTRY_BYTES * num_chains)
+        check_memory(f"{num_chains} chains on y of shape {shape_of(y)}", num_bytes, "Use fewer chains, nodes or times.")
         links = read_links("y", y)
         directed = bool(one_way(links).any() if directed is None else directed)
         if not directed:
             check_symmetric("y", links)
-        timeline = Timeline.read(times, len(links), stationary)
-        return cls((links if directed else np.fmax(links, links.swapaxes(1, 2)))[timeline.order], timeline, directed)
+        timeline = Timeline.read(times, len(links), stationary, time_unit)
+        return cls(
+            (links if directed else np.fmax(links, links.swapaxes(1, 2)))[timeline.order], timeline, labels, directed
+        )
 
     def _default_priors(self, model: NetworkModel, paper: bool) -> dict[str, Distribution | Array]:
         priors: dict[str, Distribution | Array] = {"bias": _normal(0, 4), "weight_loc": as_array(0)}

@@ -114,11 +114,13 @@ class NetworkModel(FeatureModel):
         steps = numpyro.sample("steps", Normal().expand((self.num_parts, num_times, num_nodes)).to_event(3))
         sociability = jnp.matmul(data.colouring(values["sociability_timescale"]), steps, precision="highest")
         numpyro.deterministic("sociability", sociability)
-        offset = levels[:, None, None] + node_logits(
-            sociability, [values[name] for name in SOCIABILITY_SCALES[: self.num_parts]]
-        )
+        return self.offset(values, levels, sociability, tie_patterns)
+
+    def offset(self, values: dict[str, Any], levels: Array, sociability: Array, tie_patterns: Array) -> Network:
+        """The logits without the features."""
+        nodes = node_logits(sociability, [values[name] for name in SOCIABILITY_SCALES[: self.num_parts]])
         tie_scales = jnp.stack([values[name] for name in TIE_SCALES[: self.num_parts]])
-        return offset + jnp.tensordot(tie_scales, tie_patterns, 1, precision="highest")
+        return levels[:, None, None] + nodes + jnp.tensordot(tie_scales, tie_patterns, 1, precision="highest")
 
     def __call__(self, data: NetworkData, tie_patterns: Float[Array, "part time node node"] | None) -> None:  # type: ignore[override]
         """The NumPyro model, given the ties, which have an update of their own."""
@@ -134,7 +136,10 @@ class NetworkModel(FeatureModel):
         key, own_key = jax.random.split(key)
         if not self.background:
             return NetworkState(self.start_kernel(key, data, None), None, fast_key(own_key))
-        ties, levels = Ties.blank(*data.y.shape[:2], self.directed), jnp.full(len(data.y), data.guesses["bias"])
+        ties, levels = (
+            Ties.blank(len(data.y), data.y.shape[1], self.directed),
+            jnp.full(len(data.y), data.guesses["bias"]),
+        )
         kernel = self.start_kernel(key, data, ties.patterns(data.y.shape[1]), levels=levels)
         return NetworkState(kernel, ties, fast_key(own_key))
 

@@ -11,6 +11,7 @@ from bdfpjax.features.search import SEARCH_SHARE
 from bdfpjax.features.trends import Trends
 from bdfpjax.fit.feature_chain import FeatureChain
 from bdfpjax.fit.panel_model import PanelData, PanelModel, blank_trends, move_baselines, move_trends
+from bdfpjax.fit.sampling import Restart
 from bdfpjax.infer.kernel import GibbsNUTSState
 
 # Factors join one at a time, so that each finds the largest pattern that the others left.
@@ -21,7 +22,7 @@ MIN_FLOAT32_NOISE = 5e-3
 DOMINANT_VARIANCE_RATIO = 5
 
 
-class NeedsFloat64(Exception):
+class NeedsFloat64(Restart):
     """The noise has turned out too small for float32."""
 
 
@@ -32,6 +33,7 @@ class Snapshot(NamedTuple):
     packed: Int[np.ndarray, "feature column"]
     loadings: Float[np.ndarray, "feature variable"]
     levels: Float[np.ndarray, "variable object"]
+    shared_levels: Float[np.ndarray, "variable object"]
     noise_precision: Float[np.ndarray, " object"]
     trends: Trends | None
 
@@ -102,5 +104,7 @@ class PanelChain(FeatureChain):
         kernel, baselines = self.state.kernel, self.state.baselines
         packed, loadings = np.asarray(kernel.z["features"]), np.asarray(kernel.latents["y"])
         filled = packed.any(1)
-        others = jax.tree.map(np.array, (baselines.levels, baselines.noise_precision, self.trends))
+        others = jax.tree.map(
+            np.array, (baselines.levels, baselines.shared_levels, baselines.noise_precision, self.trends)
+        )
         return Snapshot(values, packed[filled], loadings[filled], *others)

@@ -1,19 +1,24 @@
 """Checks on what `fit_features` is given, and its conversion to working units."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
 from numpyro.distributions import TransformedDistribution, constraints
 from numpyro.distributions.transforms import AffineTransform
 
-from bdfpjax.fit.arguments import Hyperparameter, as_array, as_hyperparameter, as_numbers, log_normal_prior
+from bdfpjax.fit.arguments import Hyperparameter, as_array, as_hyperparameter, log_normal_prior
 from bdfpjax.fit.feature_options import FeatureOptions
 from bdfpjax.fit.panel_model import PanelData
 from bdfpjax.fit.timeline import Timeline
+from bdfpjax.inputs.labels import Labels, time_first, times_of
+from bdfpjax.inputs.numbers import as_numbers, check_memory, shape_of
+from bdfpjax.inputs.panels import labelled_panel
 
 # The default prior's bound on the noise, as a share of the data's spread. Noise-free data would send it to zero.
 MIN_NOISE = 1e-3
+ENTRY_BYTES, CHAIN_ENTRY_BYTES = 150, 80
 
 
 def _first_positive(*candidates: np.ndarray) -> np.ndarray:
@@ -38,20 +43,29 @@ class PanelInput:
 
     y: Float[np.ndarray, "time object variable"]
     timeline: Timeline
+    labels: Labels
     has_variable_axis: bool
     centre: Float[np.ndarray, " variable"]
     unit: Float[np.ndarray, " variable"]
 
     @classmethod
-    def read(cls, y: ArrayLike, times: ArrayLike | None, centred: bool, stationary: bool) -> "PanelInput":
+    def read(cls, y: Any, times: Any, centred: bool, stationary: bool, num_chains: int) -> "PanelInput":
+        labels, time_unit = Labels(), ""
+        if (labelled := labelled_panel(y)) is not None:
+            labels, y = Labels.of("y", labelled), time_first(labelled)
+            times, time_unit = times_of(y, times)
+        num_bytes = np.prod(shape_of(y), dtype=float) * (ENTRY_BYTES + CHAIN_ENTRY_BYTES * num_chains)
+        check_memory(
+            f"{num_chains} chains on y of shape {shape_of(y)}", num_bytes, "Use fewer chains, objects or times."
+        )
         y = as_numbers("y", y, allow_missing=True)
         if y.ndim not in (2, 3) or y.size == 0:
             raise ValueError(f"y must be y[time, object, variable] or y[time, object], not of shape {y.shape}.")
-        timeline = Timeline.read(times, len(y), stationary)
+        timeline = Timeline.read(times, len(y), stationary, time_unit)
         panel = np.atleast_3d(y)[timeline.order]
         mean = _mean(panel, (0, 1))
         unit = _first_positive(_spread(panel, (0,)), _spread(panel, (0, 1)), np.abs(mean))
-        return cls(panel, timeline, y.ndim == 3, mean * centred, unit)
+        return cls(panel, timeline, labels, y.ndim == 3, mean * centred, unit)
 
     @property
     def needs_float64(self) -> bool:

@@ -44,6 +44,19 @@ class PanelState(NamedTuple):
     key: PRNGKeyArray
 
 
+def panel_likelihood(
+    features: Features, values: dict[str, Any], data: PanelData, mean: Any, noise_precision: Float[Any, " object"]
+) -> LinearGaussian:
+    """In working units, from hyperparameters in the data's."""
+    return LinearGaussian(
+        features,
+        values["noise_scale"] / data.unit / jnp.sqrt(noise_precision)[:, None],
+        values["loading_scale"] / data.unit,
+        mean=objects_last(mean),
+        level_scale=values.get("level_scale", 0.0) / data.unit,
+    )
+
+
 @dataclass(frozen=True)
 class PanelModel(FeatureModel):
     with_levels: bool
@@ -52,12 +65,8 @@ class PanelModel(FeatureModel):
     def __call__(self, data: PanelData, baselines: Baselines, trend: Panel) -> None:  # type: ignore[override]
         """The NumPyro model, given the parts that have conjugate updates of their own."""
         values, features = self.sample_features(data, data.y.shape[2])
-        likelihood = LinearGaussian(
-            features,
-            values["noise_scale"] / data.unit / jnp.sqrt(baselines.noise_precision)[:, None],
-            values["loading_scale"] / data.unit,
-            mean=objects_last(baselines.shared_levels + trend),
-            level_scale=values.get("level_scale", 0.0) / data.unit,
+        likelihood = panel_likelihood(
+            features, values, data, baselines.shared_levels + trend, baselines.noise_precision
         )
         numpyro.sample("y", likelihood, obs=objects_last(data.y))
 

@@ -3,20 +3,13 @@
 import numpy as np
 from jaxtyping import Float
 
-from bdfpjax.features.alignment import FeatureSet
-from bdfpjax.features.allocation import Features
 from bdfpjax.features.factors import Factors
+from bdfpjax.fit.allocation_fit import feature_set
 from bdfpjax.fit.panel_chain import Snapshot
 from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.timeline import Neighbours
 
 Values = Float[np.ndarray, "new_time object variable"]
-
-
-def feature_set(snapshot: Snapshot, panel: PanelInput) -> FeatureSet:
-    """A draw's features, with loadings in the data's units."""
-    features = Features(snapshot.packed, *panel.y.shape[:2])  # type: ignore[arg-type]
-    return FeatureSet(np.asarray(features.members), np.asarray(features.alive), snapshot.loadings * panel.unit)
 
 
 def _bridge(factors: Factors, near: Neighbours, typical_gap: float) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +27,7 @@ def predictive_normal(
     `rng` draws which features are alive at unobserved times, those that cover no observation included,
     after which the law is normal. Without it the mean is averaged over them and the variance omits them.
     """
-    values, features = snapshot.values, feature_set(snapshot, panel)
+    values, features = snapshot.values, feature_set(snapshot.packed, panel.y.shape, snapshot.loadings * panel.unit)
     alive, unseen_alpha, weight_shape = panel.timeline.turnover(values, features.alive, new_times)
 
     noise_variance = values["noise_scale"].astype(float) ** 2 / snapshot.noise_precision[:, None]

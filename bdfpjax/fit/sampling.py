@@ -1,34 +1,75 @@
-"""Running a fit's chains for as long as they need."""
+"""Running a fit's chains for as long as they need, in a form that can be saved at any moment."""
 
+import math
+import os
+import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
-from numpyro.diagnostics import split_gelman_rubin
 
+from bdfpjax.fit import storage
 from bdfpjax.fit.arguments import as_count
-from bdfpjax.infer.threads import Tick, run_side_by_side
+from bdfpjax.fit.convergence import Convergence, ConvergenceWarning, stranded_chain
+from bdfpjax.infer.threads import Task, run_side_by_side
 
-# Sampling goes on until R-hat is safely below the limit, unless it is too high for more draws to help.
-TARGET_R_HAT, MAX_R_HAT, HOPELESS_R_HAT = 1.025, 1.05, 1.25
-# A chain is stuck if its mean log density lies below all others' by this many nats plus this many times their range.
-STUCK_NATS, STUCK_RANGES = 10, 3
-
-
-class ConvergenceWarning(UserWarning):
-    """A fit's chains disagree."""
+Path: TypeAlias = str | os.PathLike[str]
+# Each round of a fit that has not converged takes its draws to this multiple.
+GROWTH = 1.5
+# Checkpoints are at least this far apart, and take at most this share of the time.
+CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 10.0, 0.05
 
 
 class Chain(Protocol):
-    def run(self, num_samples: int, tick: Tick) -> Any:
-        """Go on until there are that many draws. The result's `values` maps names to arrays of draws."""
+    """`advance` rebinds attributes and changes nothing in place, so a shallow copy is a snapshot."""
+
+    @property
+    def num_draws(self) -> int: ...
 
     def sweeps_until(self, num_samples: int) -> int:
-        """How many sweeps that will take."""
+        """How many more sweeps that many draws will take."""
+
+    def advance(self, num_samples: int) -> int:
+        """Do a small piece of that work, and say how many sweeps it was."""
+
+    def result(self, num_samples: int) -> Any:
+        """The first draws. Its `values` maps names to arrays of them."""
+
+
+class Restart(Exception):
+    """The chains must start again, under `Job.revised`."""
+
+
+class Job:
+    """A model with its data."""
+
+    options: Any
+    data: Any
+    x64: bool
+
+    def budget(self) -> tuple[int, int]:
+        """The draws that each chain takes at first, and at most, unless `num_samples` is given."""
+        raise NotImplementedError
+
+    def prepared(self, schedule: "Schedule") -> "Job":
+        """With anything settled that takes sampling to decide."""
+        return self
+
+    def new_chain(self, key: PRNGKeyArray, schedule: "Schedule") -> Chain:
+        raise NotImplementedError
+
+    def revised(self) -> "Job":
+        raise NotImplementedError
+
+    def judge(self, draws: Sequence[Any]) -> Convergence:
+        raise NotImplementedError
+
+    def fit(self, run: "Run") -> Any:
+        raise NotImplementedError
 
 
 class Schedule(NamedTuple):
@@ -39,10 +80,12 @@ class Schedule(NamedTuple):
     num_chains: int
     seed: int
     progress_bar: bool
+    max_samples: int | None = None
 
     def checked(self) -> "Schedule":
         """The same, in Python's own integers."""
-        least = {"num_warmup": 0, "num_chains": 1, "seed": 0} | ({} if self.num_samples is None else {"num_samples": 1})
+        least = {"num_warmup": 0, "num_chains": 1, "seed": 0}
+        least |= {name: 1 for name in ("num_samples", "max_samples") if getattr(self, name) is not None}
         return self._replace(**{name: as_count(name, getattr(self, name), least[name]) for name in least})  # type: ignore[arg-type]
 
     def key(self, number: int) -> PRNGKeyArray:
@@ -50,50 +93,116 @@ class Schedule(NamedTuple):
         return jax.random.key(np.random.SeedSequence(self.seed).generate_state(number + 1)[-1])
 
 
-def _worst_r_hat(chains: Sequence[Mapping[str, np.ndarray]], monitored: Sequence[str]) -> tuple[float, str]:
-    each = [(1.0, "")]
-    for name in set(monitored) & set(chains[0]):
-        draws = np.array([chain[name] for chain in chains], float)
-        if draws.shape[1] >= 4 and np.ptp(draws) > 0:
-            with np.errstate(divide="ignore"):
-                each.append((float(split_gelman_rubin(draws / np.abs(draws).max())), name))
-    return max(each)
+@dataclass(repr=False)
+class Run:
+    """A fit in progress. `bdfpjax.load` returns one for a checkpoint that has no draws yet."""
+
+    job: Job
+    schedule: Schedule
+    chains: list[Any] = field(default_factory=list)
+    wanted: int = 0
+    """The draws of the current round."""
+    num_replaced: int = 0
+    finished: bool = False
+
+    def __repr__(self) -> str:
+        return "<A fit with no draws yet. Call resume() to go on.>"
+
+    @property
+    def num_draws(self) -> int:
+        return min((chain.num_draws for chain in self.chains), default=0)
+
+    def draws(self) -> list[Any]:
+        """As many of each chain's draws as all of them have."""
+        return [chain.result(self.num_draws) for chain in self.chains]
+
+    def result(self) -> Any:
+        with jax.enable_x64(self.job.x64):
+            return self.job.fit(self) if self.num_draws else self
+
+    def save(self, path: Path) -> None:
+        frozen = replace(self, chains=list(self.chains))
+        storage.write(path, frozen, [each.values for each in frozen.draws()] if frozen.num_draws else [])
+
+    def resume(
+        self, num_samples: int | None = None, *, checkpoint: Path | None = None, progress_bar: bool = True
+    ) -> Any:
+        """See `Fit.resume`."""
+        schedule, wanted = self.schedule._replace(progress_bar=progress_bar), self.wanted
+        if num_samples is not None:
+            wanted = self.num_draws + as_count("num_samples", num_samples, 1)
+            schedule = schedule._replace(num_samples=wanted)
+        elif self.finished:
+            schedule = schedule._replace(num_samples=None, max_samples=2 * self.num_draws)
+        return replace(self, schedule=schedule, chains=list(self.chains), wanted=wanted, finished=False).go(checkpoint)
+
+    def go(self, checkpoint: Path | None) -> Any:
+        """Sample, and return the fit. After Ctrl-C that has the draws so far."""
+        self._checkpoint, self._due = checkpoint, 0.0
+        storage.check_priors(self.job.data.hyperparameters, checkpoint is not None)
+        self._save_if_due()
+        try:
+            while not self.finished:
+                with jax.enable_x64(self.job.x64):
+                    self._round()
+        except KeyboardInterrupt:
+            if self.num_draws == 0:
+                raise
+            warnings.warn(f"Interrupted after {self.num_draws} draws a chain. resume() goes on.", stacklevel=3)
+        finally:
+            # Threads may still be finishing their turns.
+            frozen = replace(self, chains=list(self.chains))
+            self._due = 0
+            self._save_if_due()
+        fit = frozen.result()
+        if not fit.convergence:
+            warnings.warn(str(fit.convergence), ConvergenceWarning, stacklevel=3)
+        return fit
+
+    def _save_if_due(self) -> None:
+        if self._checkpoint is not None and (began := time.monotonic()) >= self._due:
+            try:
+                self.save(self._checkpoint)
+            except OSError as error:
+                if not self.chains:
+                    raise
+                warnings.warn(f"A checkpoint could not be written, and the run goes on: {error}", stacklevel=2)
+            self._due = began + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / CHECKPOINT_SHARE)
+
+    def _advance(self, chains: list[Any], number: int) -> Task[None]:
+        while chains[number].sweeps_until(self.wanted) > 0:
+            chain = replace(chains[number])
+            count = chain.advance(self.wanted)
+            chains[number] = chain
+            yield count
+
+    def _round(self) -> None:
+        """Take the chains to the draws that are wanted, and decide what comes next."""
+        schedule, size = self.schedule, self.schedule.num_chains
+        first, most = self.job.budget()
+        most = schedule.num_samples or schedule.max_samples or most
+        self.wanted = self.wanted or schedule.num_samples or min(first, most)
+        try:
+            if not self.chains:
+                self.job = self.job.prepared(schedule)
+                self.chains = [self.job.new_chain(schedule.key(1 + number), schedule) for number in range(size)]
+            tasks = [self._advance(self.chains, number) for number in range(size)]
+            num_sweeps = sum(max(chain.sweeps_until(self.wanted), 0) for chain in self.chains)
+            run_side_by_side(tasks, f"to {self.wanted} draws", num_sweeps, schedule.progress_bar, self._save_if_due)
+        except Restart:
+            self.job, self.chains, self.num_replaced = self.job.revised(), [], 0
+            return
+        draws = self.draws()
+        stranded = stranded_chain([each.values for each in draws])
+        if stranded is not None and self.num_replaced < size // 2:
+            self.chains[stranded] = self.job.new_chain(schedule.key(size + size // 2 - self.num_replaced), schedule)
+            self.num_replaced += 1
+        elif self.wanted >= most or self.job.judge(draws).is_safe:
+            self.finished = True
+        else:
+            self.wanted = min(math.ceil(GROWTH * self.wanted), most)
 
 
-def _stuck_chain(chains: Sequence[Mapping[str, np.ndarray]]) -> int | None:
-    if len(chains) < 3 or "log_density" not in chains[0]:
-        return None
-    means = [chain["log_density"].mean(dtype=float) for chain in chains]
-    lowest, *others = sorted(means)
-    return means.index(lowest) if others[0] - lowest > STUCK_NATS + STUCK_RANGES * np.ptp(others) else None
-
-
-def sample_chains(
-    new_chain: Callable[[PRNGKeyArray], Chain], schedule: Schedule, rounds: Sequence[int], monitored: Sequence[str]
-) -> list[Any]:
-    """Exactly `num_samples` draws each, or if that is None, as many of `rounds` as it takes the chains to agree.
-
-    A chain that warm-up left in a mode of negligible density is replaced by a new, independent one.
-    """
-    chains = [new_chain(schedule.key(1 + number)) for number in range(schedule.num_chains)]
-    spare_keys = list(range(len(chains) + 1, len(chains) + 1 + len(chains) // 2))
-    pending = list(rounds) if schedule.num_samples is None else [schedule.num_samples]
-    while pending:
-        wanted = pending.pop(0)
-        jobs, num_sweeps = [partial(each.run, wanted) for each in chains], sum(c.sweeps_until(wanted) for c in chains)
-        draws = run_side_by_side(jobs, "sampling", num_sweeps, schedule.progress_bar)
-        values = [each.values for each in draws]
-        (r_hat, name), stuck = _worst_r_hat(values, monitored), _stuck_chain(values)
-        if stuck is not None and spare_keys:
-            chains[stuck] = new_chain(schedule.key(spare_keys.pop()))
-            pending.insert(0, wanted)
-        elif not TARGET_R_HAT < r_hat < HOPELESS_R_HAT:
-            break
-    if r_hat > MAX_R_HAT:
-        warnings.warn(
-            f"The chains disagree: R-hat for {name} is {r_hat:.2f} after {wanted} draws each. Rely only on "
-            "what they share, and try larger num_warmup and num_samples.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
-    return draws
+def load(path: Path) -> Any:
+    """The fit in a file from `save` or from a checkpoint. If it has no draws yet, all that it can do is `resume`."""
+    return storage.read(path).result()

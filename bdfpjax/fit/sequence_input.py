@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import ArrayLike, Int, Shaped
 
+from bdfpjax.inputs.numbers import refuse_entries
+
 MISSING = -1
 
 
-def as_sequences(name: str, given: Any, max_ndim: int) -> tuple[dict[str, Any], bool]:
+def split_sequences(name: str, given: Any, max_ndim: int) -> tuple[dict[str, Any], bool]:
     """Each sequence by the name that errors call it, and whether there was a list of them."""
     is_list = isinstance(given, list | tuple) and len(given) > 0 and np.ndim(given[0]) > 0
     several = is_list or np.ndim(given) == max_ndim + 1
@@ -27,12 +29,6 @@ def as_sequences(name: str, given: Any, max_ndim: int) -> tuple[dict[str, Any], 
         if step_shape != step_shapes[0]:
             raise ValueError(f"{place} has steps of shape {step_shape}, but the first sequence has {step_shapes[0]}.")
     return sequences, several
-
-
-def refuse_entries(place: str, values: np.ndarray, wrong: np.ndarray, reason: str) -> None:
-    """Name the first wrong entry, if there is one."""
-    for index in np.argwhere(wrong)[:1]:
-        raise ValueError(f"{place}{index.tolist()} is {values[*index]}, {reason}")
 
 
 def _as_labels(place: str, sequence: Any) -> np.ndarray:

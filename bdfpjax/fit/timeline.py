@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
-from bdfpjax.fit.arguments import as_numbers
+from bdfpjax.inputs.clock import Clock
 from bdfpjax.numerics.drift import MAX_CORRELATION
 
 
@@ -46,10 +46,12 @@ class Timeline:
     order: Int[np.ndarray, " time"]
     """Where each time stood in the user's arrays."""
     stationary: bool
+    clock: Clock
 
     @classmethod
-    def read(cls, times: ArrayLike | None, num_times: int, stationary: bool) -> "Timeline":
-        times = as_numbers("times", np.arange(num_times) if times is None else times, allow_missing=False)
+    def read(cls, times: ArrayLike | None, num_times: int, stationary: bool, unit: str = "") -> "Timeline":
+        clock = Clock.of("times", times, "days", unit)
+        times = clock.to_numbers("times", np.arange(num_times) if times is None else times)
         if times.shape != (num_times,):
             raise ValueError(f"times has shape {times.shape}, but y has {num_times} times on its first axis.")
         if not stationary and times.min() < 0:
@@ -60,7 +62,7 @@ class Timeline:
                 f"times[{order[repeat + 1]}] repeats times[{order[repeat]}]. "
                 "Combine replicates, or in a panel give them as further variables."
             )
-        return cls(times[order], order, stationary)
+        return cls(times[order], order, stationary, clock)
 
     @property
     def as_given(self) -> Float[np.ndarray, " time"]:
@@ -83,7 +85,7 @@ class Timeline:
 
     def read_new(self, times: ArrayLike | None) -> Float[np.ndarray, " new_time"]:
         """Times to predict at; by default those observed."""
-        numbers = self.as_given if times is None else np.atleast_1d(as_numbers("times", times, allow_missing=False))
+        numbers = self.as_given if times is None else np.atleast_1d(self.clock.to_numbers("times", times))
         if numbers.ndim != 1 or numbers.size == 0:
             raise ValueError(f"times must be a non-empty vector, not of shape {numbers.shape}.")
         return numbers
@@ -113,3 +115,12 @@ class Timeline:
         chance = np.where(before & after, 1, before * reaches[0] + after * reaches[1])
         weight_shape = birth_rate / float(values["truncation"]) if "truncation" in values else 0
         return Turnover(chance, alpha * np.prod(falls_short, axis=0), weight_shape)
+
+    def exact_ends(
+        self, rng: np.random.Generator, values: Mapping[str, np.ndarray], start: np.ndarray, stop: np.ndarray
+    ) -> Float[np.ndarray, "2 feature"]:
+        """Births and deaths given spans: each reaches an exponential way into its gap."""
+        rate = float(values["birth_rate"]) / float(values["alpha"])
+        gaps = np.diff(self.times, prepend=-np.inf if self.stationary else 0, append=np.inf)[[start, stop]]
+        reach = -np.log1p(rng.random(gaps.shape) * np.expm1(-rate * gaps)) / rate
+        return np.stack([self.times[start] - reach[0], self.times[stop - 1] + reach[1]])

@@ -4,7 +4,6 @@ Trends and features can stand in for each other, and whichever is fitted first t
 explains. A chain would take far too long to hand a pattern from one to the other, so the order is chosen here.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from bdfpjax.fit.panel_chain import PanelChain
 from bdfpjax.fit.panel_model import PanelData, PanelModel
-from bdfpjax.infer.threads import Tick, run_side_by_side
+from bdfpjax.infer.threads import Task, run_side_by_side
 
 HELD_BACK_SHARE = 0.1
 # The features' head start, as a share of `num_warmup`. A pilot run lasts twice that, and its last quarter is scored.
@@ -56,12 +55,12 @@ def choose_trend_start(
     training = y.copy()
     training[held_back] = np.nan
 
-    def run(trend_start: int | None, tick: Tick) -> _Outcome:
+    def run(trend_start: int | None) -> Task[_Outcome]:
         chain = PanelChain.start(key, model, data._replace(y=jax.device_put(training)), trend_start)
         log_total, mean_residual = np.full(len(held_back[0]), -np.inf), np.zeros(y.shape)
         for remaining in range(2 * head_start, 0, -1):
             values = chain.sweep()
-            tick(1)
+            yield 1
             if remaining <= head_start // 2:
                 scale = chain.noise_scale(values)
                 residual = (y - chain.fitted()) / scale
@@ -72,7 +71,7 @@ def choose_trend_start(
         return _Outcome(log_total, mean_residual)
 
     def run_all(description: str, *trend_starts: int | None) -> list[_Outcome]:
-        jobs = [partial(run, trend_start) for trend_start in trend_starts]
+        jobs = [run(trend_start) for trend_start in trend_starts]
         return run_side_by_side(jobs, description, 2 * head_start * len(jobs), progress_bar)
 
     (never,) = run_all("compiling, pilot", None)

@@ -1,54 +1,61 @@
 """Chains on threads. Compiled steps release the interpreter, so each chain gets a core."""
 
 import os
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 Result = TypeVar("Result")
-Tick = Callable[[int], None]
+Task = Generator[int, None, Result]
+"""It yields the number of sweeps in each small piece of work."""
+
 # Compiler options for steps that run this way: sharing small loops among busy cores only adds hand-overs.
 ONE_CORE_EACH = {
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
-
-
-class _Abandoned(Exception):
-    pass
+TURN_SECONDS = 0.3
 
 
 def run_side_by_side(
-    jobs: Sequence[Callable[[Tick], Result]], description: str, num_ticks: int, progress_bar: bool
+    tasks: Sequence[Task[Result]],
+    description: str,
+    num_sweeps: int,
+    progress_bar: bool,
+    between_turns: Callable[[], None] = lambda: None,
 ) -> list[Result]:
-    """Each job calls `tick` as it finishes sweeps. If one fails or the user interrupts, the others stop there."""
-    stop, x64 = threading.Event(), jax.enable_x64.value
+    """The tasks take short turns, so they keep abreast. If one fails or the user interrupts, all stop there."""
+    x64, results = jax.enable_x64.value, {}
 
-    def tick(num_sweeps: int) -> None:
-        if stop.is_set():
-            raise _Abandoned
-        with bar.get_lock():
-            bar.update(num_sweeps)
-
-    def run(job: Callable[[Tick], Result]) -> Result:
+    def take_turn(number: int) -> tuple[int, int]:
+        count, deadline = 0, time.monotonic() + TURN_SECONDS
         with jax.enable_x64(x64):  # the setting belongs to a thread
-            return job(tick)
+            try:
+                while time.monotonic() < deadline:
+                    count += next(tasks[number])
+            except StopIteration as stop:
+                results[number] = stop.value
+        return number, count
 
+    pool = ThreadPoolExecutor(os.cpu_count())
     with (
-        tqdm(total=num_ticks, desc=description, unit="sweep", disable=not progress_bar) as bar,
-        threadpool_limits(1, "blas") if len(jobs) > 1 else nullcontext(),
-        ThreadPoolExecutor(os.cpu_count()) as pool,
+        tqdm(total=num_sweeps, desc=description, unit="sweep", disable=not progress_bar) as bar,
+        threadpool_limits(1, "blas") if len(tasks) > 1 else nullcontext(),
     ):
-        futures = [pool.submit(run, job) for job in jobs]
         try:
-            for future in as_completed(futures):
-                future.result()
+            running: set[Any] = {pool.submit(take_turn, number) for number in range(len(tasks))}
+            while running:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                for number, count in (future.result() for future in done):
+                    bar.update(count)
+                    running |= set() if number in results else {pool.submit(take_turn, number)}
+                between_turns()
         finally:
-            stop.set()
-    return [future.result() for future in futures]
+            pool.shutdown(wait=False, cancel_futures=True)
+    return [results[number] for number in range(len(tasks))]

@@ -1,6 +1,5 @@
 """Checks of a Markov model against the sequences that it was fitted to."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,10 +29,10 @@ def count_pairs(
     return np.bincount(cells, minlength=num_states**2).reshape(num_states, num_states).astype(float)
 
 
-def check_equilibrium(
+def against_equilibrium(
     counts: Float[np.ndarray, "state state"], fitted: Float[np.ndarray, "state state"], labels: np.ndarray
-) -> None:
-    """Warn of traffic that goes only one way, or round a cycle more often in one direction."""
+) -> str | None:
+    """A caution if traffic goes only one way, or round a cycle more often in one direction."""
     links, visits = counts > 0.5, counts.sum(1)
     part = connected_components(links, connection="strong")[1]
     share = np.bincount(part, visits)[part] / max(visits.sum(), 1)
@@ -49,13 +48,10 @@ def check_equilibrium(
     num_cycles = edges.sum() - len(counts) + connected_components(edges, directed=False)[0]
     if num_cycles > 0 and chi2.sf(statistic, len(forward)) < SIGNIFICANCE:
         problem = "the sequences go round cycles of states more often in one direction than in the other"
-    if problem:
-        warnings.warn(
-            f"There is evidence against equilibrium: {problem}. The stationary law and the slowest timescales rest on "
-            "that assumption. If it does not hold, use the non-reversible prior='hgp'.",
-            EquilibriumWarning,
-            stacklevel=4,
-        )
+    return problem and (
+        f"There is evidence against equilibrium: {problem}. The stationary law and the slowest timescales rest on "
+        "that assumption. If it does not hold, use the non-reversible prior='hgp'."
+    )
 
 
 def chance_of_return(

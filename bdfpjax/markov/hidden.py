@@ -178,6 +178,13 @@ class HiddenMarkov(SequenceDistribution):
         path_key, emit_key = jax.random.split(key)
         return self._emit(emit_key, self.sequences.join(self.sample_path(path_key, y)))
 
+    @jax.jit
+    def pointwise(self, key: PRNGKeyArray, y: ArrayLike) -> tuple[Float[Array, "*step"], Float[Array, "..."]]:
+        """Each step's log density given all the others, or NaN if it is wholly missing; and `sample_posterior`."""
+        terms = messages.smooth(*self._problem(y)).held_out + self.evidence(y).base
+        terms = jnp.where(jnp.isnan(self._channels(y)).all(0), jnp.nan, terms)
+        return self.sequences.lay_out(terms), self.sample_posterior(key, y)
+
     def _sample_one(self, key: PRNGKeyArray) -> Array:
         path_key, emit_key = jax.random.split(key)
         return self._emit(emit_key, simulate_path(path_key, self.transitions, self.sequences))

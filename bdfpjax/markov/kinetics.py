@@ -26,6 +26,8 @@ class Kinetics:
     does not use, or that links states between which no sequence ever passes.
     """
 
+    time_unit = ""
+
     def __init__(
         self, draws: Occupied, num_chains: int, labels: Shaped[np.ndarray, " state"], time_step: float, reversible: bool
     ) -> None:
@@ -50,6 +52,8 @@ class Kinetics:
         sizes = dict(zip(("chain", "draw", *dims), values.shape, strict=True))
         coords = {dim: self.labels if "state" in dim else np.arange(size) for dim, size in sizes.items()}
         array = xr.DataArray(values, coords, tuple(sizes), name)
+        if self.time_unit and "time" in name:
+            array.attrs["units"] = self.time_unit
         return array.assign_attrs(defined=1 - np.isnan(values).sum() / max(values.size, 1))
 
     def _in_batches(self, compute: Callable[[Occupied], np.ndarray]) -> np.ndarray:

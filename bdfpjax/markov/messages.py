@@ -29,6 +29,8 @@ class Smoothed(NamedTuple):
     posterior: Table
     counts: Float[Array, "state state"]
     """Expected transitions."""
+    held_out: Float[Array, " step"]
+    """Each step's log likelihood given all the others."""
 
 
 def lift(dtype: jnp.dtype) -> float:
@@ -72,7 +74,7 @@ def viterbi(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -> Int[Arra
 
 
 def _smooth_with_logs(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -> Smoothed:
-    joint = log_predictions(law, table, starts) + table
+    joint = (predicted := log_predictions(law, table, starts)) + table
     backwards = LogLaw(law.matrix.T, jnp.zeros_like(law.initial))
     future = log_predictions(backwards, table[::-1], jnp.roll(starts, -1)[::-1])[::-1]
 
@@ -81,7 +83,8 @@ def _smooth_with_logs(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -
         return counts + jnp.where(inputs[2], 0, pair), None
 
     counts = jax.lax.scan(add_pair, jnp.zeros_like(law.matrix), (joint[:-1], (table + future)[1:], starts[1:]))[0]
-    return Smoothed(logsumexp(joint, 1).sum(), jax.nn.softmax(joint + future), counts)
+    held_out = logsumexp(joint + future, 1) - logsumexp(predicted + future, 1)
+    return Smoothed(logsumexp(joint, 1).sum(), jax.nn.softmax(joint + future), counts, held_out)
 
 
 def _predictions(
@@ -101,12 +104,13 @@ def smooth(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -> Smoothed:
     """The forward-backward algorithm."""
     top, added = table.max(1, keepdims=True), lift(table.dtype)
     likelihoods, matrix, initial = jnp.exp(table - top), jnp.exp(law.matrix), jnp.exp(law.initial)
-    joint = likelihoods * _predictions(matrix + added, initial + added, likelihoods, starts, False)
+    joint = likelihoods * (predicted := _predictions(matrix + added, initial + added, likelihoods, starts, False))
     future = _predictions(matrix.T + added, jnp.ones_like(initial), likelihoods, jnp.roll(starts, -1), True)
     evidence, total = joint.sum(1, keepdims=True), (joint * future).sum(1, keepdims=True)
     arrival = likelihoods * future / total
     slopes = jnp.matmul((joint / evidence)[:-1].T, jnp.where(starts[1:, None], 0, arrival[1:]), precision="highest")
-    result = Smoothed((jnp.log(evidence) + top).sum(), joint * future / total, matrix * slopes)
+    held_out = (jnp.log(total) + top)[:, 0] - jnp.log((predicted * future).sum(1))
+    result = Smoothed((jnp.log(evidence) + top).sum(), joint * future / total, matrix * slopes, held_out)
     # The expected number of steps that rely on the added amount bounds the relative error.
     reliance = added * arrival.sum()
     tolerance = 10 * jnp.finfo(table.dtype).eps + 100 * added * table.size
@@ -121,7 +125,7 @@ def log_likelihood(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -> F
 
 @log_likelihood.defjvp
 def _log_likelihood_slope(inputs: tuple, changes: tuple) -> tuple[Array, Array]:
-    (value, posterior, counts), (law, table, _) = smooth(*inputs), changes
+    (value, posterior, counts, _), (law, table, _) = smooth(*inputs), changes
     first = jnp.dot(inputs[2].astype(posterior.dtype), posterior, precision="highest")
     pairs = [(counts, law.matrix), (first, law.initial), (posterior, table)]
     return value, sum(((weight * jnp.where(weight > 0, change, 0)).sum() for weight, change in pairs), jnp.zeros(()))

@@ -86,6 +86,13 @@ class MarkovChain(SequenceDistribution):
             return jax.vmap(self.log_prob)(value)
         return self.counts(value).log_prob(self.transitions)
 
+    def pointwise(self, key: PRNGKeyArray, value: Int[ArrayLike, "*step"]) -> tuple[Array, Array]:
+        """Each step's log probability given the one before it, and a draw from that law."""
+        path, law = self.sequences.join(value).astype(jnp.int32), self.transitions.log_law
+        rows = jnp.where(self.sequences.starts()[:, None], law.initial, law.matrix[jnp.roll(path, 1)])
+        terms = rows[jnp.arange(len(path)), path]
+        return self.sequences.lay_out(terms), self.sequences.lay_out(jax.random.categorical(key, rows))
+
     def _sample_one(self, key: PRNGKeyArray) -> Array:
         return self.sequences.lay_out(simulate_path(key, self.transitions, self.sequences))
 

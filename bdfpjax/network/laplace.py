@@ -4,12 +4,12 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from numpyro.distributions import constraints
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.network.likelihood import Network, NetworkLikelihood, Weights, feature_logits
+from bdfpjax.network.likelihood import Network, NetworkLikelihood, SigmoidNetwork, Weights, feature_logits
 from bdfpjax.network.links import log_chance, upper
 
 FORMS = ("within", "shared", "independent")
@@ -66,9 +66,11 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
         full = self.features.num_times, self.features.capacity, self.features.capacity
         return full[2 - FORMS.index(self.form) :]
 
-    def _logits(self, standard: Weights) -> Network:
-        weights = self.weight_loc + self.weight_scale * standard.reshape(self._shape)
-        return feature_logits(self.features, weights, self.directed) + self.offset
+    def _weights(self, standard: Array) -> Weights:
+        return standard.reshape(self._shape) * self.weight_scale + self.weight_loc
+
+    def _logits(self, standard: Array) -> Network:
+        return feature_logits(self.features, self._weights(standard), self.directed) + self.offset
 
     def _factor(self, curvature: Network) -> Float[Array, "#time weight weight"]:
         """The Cholesky factor of the standardised weights' precision, from QᵀΩQ with `Q[n, (k, l)] = z_nk · z_nl`."""
@@ -86,7 +88,9 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
         return jax.lax.map(jnp.linalg.cholesky, jnp.eye(gram.shape[-1]) + self.weight_scale**2 * gram)
 
     @jax.jit
-    def _log_prob(self, signs: Network) -> Float[Array, ""]:
+    def _approximate(self, signs: Network) -> tuple[Float[Array, ""], Array, Array]:
+        """The log probability, the standardised weights' mode, and the Cholesky factor of their precision."""
+
         def log_joint(likelihood: LaplaceSigmoidNetwork, standard: Array) -> Array:
             return log_chance(signs, likelihood._logits(standard)).sum() - (standard**2).sum() / 2
 
@@ -108,19 +112,33 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
                 worse = ~(log_joint(fixed, standard + step / 2.0**halvings) >= before)
                 return worse & (gain > 0.1) & (halvings < MAX_HALVINGS)
 
-            return number + 1, standard + step / 2.0 ** jax.lax.while_loop(overshoots, lambda n: n + 1, 0), gain
+            return (
+                number + 1,
+                standard + step / 2.0 ** jax.lax.while_loop(overshoots, lambda n: n + 1, jnp.array(0)),
+                gain,
+            )
 
         fixed, num_blocks = jax.lax.stop_gradient(self), self._shape[0] if self.form == "independent" else 1
         start = jnp.array(0), jnp.zeros(self._shape).reshape(num_blocks, -1), jnp.array(jnp.inf, float)
         mode = jax.lax.while_loop(lambda c: (c[0] < MAX_NEWTON_STEPS) & (c[2] > TOLERANCE), climb, start)[1]
         # One more step from the mode carries its derivative.
         mode += newton(self, mode)[0]
-        return log_joint(self, mode) - jnp.log(jnp.diagonal(newton(self, mode)[2], axis1=1, axis2=2)).sum()
+        factor = newton(self, mode)[2]
+        return log_joint(self, mode) - jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(), mode, factor
 
     def log_prob(self, value: Float[ArrayLike, "*batch time node node"]) -> Float[Array, "*batch"]:
         """The approximate log probability of the observed pairs."""
         signs = self.signs(value)
-        return jax.lax.map(self._log_prob, signs.reshape(-1, *self.event_shape)).reshape(signs.shape[:-3])
+        return jax.lax.map(self._approximate, signs.reshape(-1, *self.event_shape))[0].reshape(signs.shape[:-3])
+
+    def pointwise(self, key: PRNGKeyArray, value: Float[ArrayLike, "time node node"]) -> tuple[Network, Network]:
+        """As for `SigmoidNetwork`, with weights drawn from their approximate posterior."""
+        (_, mode, factor), (weight_key, key) = self._approximate(self.signs(value)), jax.random.split(key)
+        normals = jax.random.normal(weight_key, mode.shape)
+        mode += jax.lax.map(lambda each: solve_triangular(each[0], each[1], lower=True, trans=1), (factor, normals))
+        return SigmoidNetwork(self.features, self._weights(mode), self.offset, directed=self.directed).pointwise(
+            key, value
+        )
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Float[Array, "... time node node"]:
         """Exact draws, with weights from their prior."""

@@ -141,6 +141,11 @@ class SigmoidNetwork(NetworkLikelihood):
         """The exact log probability of the observed pairs."""
         return self.terms(value).sum((-1, -2))
 
+    def pointwise(self, key: PRNGKeyArray, value: Float[ArrayLike, "time node node"]) -> tuple[Network, Network]:
+        """Each observed pair's log probability, with NaN elsewhere and below an undirected diagonal; and a draw."""
+        signs = self.signs(value)
+        return jnp.where(signs == 0, jnp.nan, log_chance(signs, self.logits)), self.sample(key)
+
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Float[Array, "... time node node"]:
         """Networks of zeros and ones."""
         return self._draw(key, jnp.broadcast_to(self.logits, (*sample_shape, *self.event_shape)))

@@ -39,12 +39,12 @@ def upper(size: int, diagonal: bool = False) -> Bool[Array, "row column"]:
 def to_signs(y: Float[ArrayLike, "*batch node node"], directed: bool) -> Square:
     """1 for a link, -1 for none, 0 if missing and NaN if impossible. An undirected pair is read from either end."""
     # Data often arrive as constants, which XLA would spend minutes folding.
-    y = jax.lax.optimization_barrier(jnp.asarray(y, float))
-    signs = jnp.where(jnp.isnan(y), 0, jnp.where((y == 0) | (y == 1), 2 * y - 1, jnp.nan))
+    links = jax.lax.optimization_barrier(jnp.asarray(y, float))
+    signs = jnp.where(jnp.isnan(links), 0, jnp.where((links == 0) | (links == 1), 2 * links - 1, jnp.nan))
     if directed:
-        return jnp.where(jnp.eye(y.shape[-1], dtype=bool), 0, signs)
+        return jnp.where(jnp.eye(links.shape[-1], dtype=bool), 0, signs)
     both = jnp.where(signs * signs.mT < 0, jnp.nan, jnp.sign(signs + signs.mT))
-    return jnp.where(upper(y.shape[-1]), both, 0)
+    return jnp.where(upper(links.shape[-1]), both, 0)
 
 
 def log_chance(signs: Float[Array, "*#shape"], logits: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
@@ -85,7 +85,7 @@ def from_pairs(pairs: Float[Array, "side *batch pair"], size: int) -> Square:
     low, high = jnp.minimum(node[:, None], node), jnp.maximum(node[:, None], node)
     places = jnp.maximum(low * (2 * size - low - 3) // 2 + high - 1, 0).clip(max=pairs.shape[-1] - 1)
     sides = pairs.at[..., places].get(mode="promise_in_bounds")
-    return sides[0] if len(pairs) == 1 else jnp.where(upper(size), *sides)
+    return sides[0] if len(pairs) == 1 else jnp.where(upper(size), sides[0], sides[1])
 
 
 def draw_precisions(

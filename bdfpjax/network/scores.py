@@ -60,7 +60,10 @@ def begin_sweep(
 ) -> tuple[NetworkScores, Weights]:
     """If the weights have a normal `prior`, its mean and scale, draw the Pólya-Gamma variables and then the weights."""
     weights, directed = jnp.asarray(likelihood.weights, float), likelihood.directed
-    signs, offset = likelihood.signs(value), jnp.broadcast_to(jnp.asarray(likelihood.offset, float), value.shape)
+    signs, offset = (
+        likelihood.signs(value),
+        jnp.broadcast_to(jnp.asarray(likelihood.offset, float), likelihood.event_shape),
+    )
     offset = jnp.where(signs == 0, 0, offset)
     scores = NetworkScores(by_side(signs, directed), by_side(offset, directed))
     if prior is None:
@@ -108,7 +111,7 @@ class _NetworkFocus:
                 rows_of(self.scores.signs, nodes),
                 self.around.base(nodes),
                 alive,
-                [own * 1.0 for own in owns],
+                tuple(own * 1.0 for own in owns),
                 self.around.own_weights,
             )
         )

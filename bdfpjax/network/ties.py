@@ -4,6 +4,7 @@ They are standard Ornstein-Uhlenbeck series, one for each pair. A directed netwo
 way and subtracted the other, so the two scales set how far links are returned.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -73,7 +74,9 @@ def update_ties(
         loading = sides[: len(scales), None, None]
         slope += weight * loading * scale * series
         point = jnp.stack([jnp.log(scale), log_timescale])
-        point, series = _update_part(key, point, sum(weight), sum(loading * slope), gaps, least_step)
+        point, series = _update_part(
+            key, point, reduce(jnp.add, weight), reduce(jnp.add, loading * slope), gaps, least_step
+        )
         slope -= weight * loading * jnp.exp(point[0]) * series
         parts.append((Ties(series, point[1]), jnp.exp(point[0])))
     return jax.tree.map(lambda *each: jnp.stack(each), *parts)

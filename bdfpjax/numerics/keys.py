@@ -41,7 +41,7 @@ def _random_bits(key: UInt32[Array, " 2"], bit_width: int, shape: tuple[int, ...
     return (left ^ right).astype(f"uint{bit_width}")
 
 
-_UNROLLED = define_prng_impl(
+UNROLLED = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl="threefry2x32")),
     split=lambda key, shape: jnp.bitwise_xor(*threefry(key, FOR_SPLITTING, _counters(shape)[..., None])),
@@ -54,4 +54,4 @@ _UNROLLED = define_prng_impl(
 
 def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
     """A key of that kind, derived from any key. Keep it from users' distributions: `jax.random.poisson` refuses it."""
-    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=_UNROLLED)
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl=UNROLLED)

@@ -1,7 +1,5 @@
-"""The `bdfpjax` command."""
+"""`bdfpjax demo`."""
 
-import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,10 @@ from bdfpjax.simulate import planted_panel
 
 def demo(figure: Path, seed: int) -> None:
     """Simulate a panel, fit it, print what was recovered and write a figure."""
+    if seed < 0:
+        raise ValueError("--seed must not be negative.")
+    if figure.suffix.lower() not in (".png", ".pdf", ".svg") or not figure.parent.is_dir():
+        raise ValueError("--figure must be a .png, .pdf or .svg file in a folder that exists.")
     panel = planted_panel(seed)
     print("Simulated 24 times x 200 objects x 4 variables, with 10 features and 20% missing. Compiling and fitting...")
     fit = fit_features(panel.y, num_chains=2, seed=seed)
@@ -34,17 +36,3 @@ def demo(figure: Path, seed: int) -> None:
     print(f"Missing entries were filled in to within {error:.2f} (RMSE), under noise of 0.5.")
     fit.plot().savefig(figure, dpi=150)
     print(f"Wrote {figure}")
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the command line."""
-    parser = argparse.ArgumentParser(prog="bdfpjax", description="Birth-death feature models for sequential data.")
-    command = parser.add_subparsers(required=True, metavar="command").add_parser("demo", help=demo.__doc__)
-    command.add_argument("--figure", type=Path, default=Path("bdfpjax-demo.png"), help="default: %(default)s")
-    command.add_argument("--seed", type=int, default=0, help="default: %(default)s")
-    options = parser.parse_args(arguments)
-    if options.seed < 0:
-        command.error("--seed must not be negative")
-    if options.figure.suffix.lower() not in (".png", ".pdf", ".svg") or not options.figure.parent.is_dir():
-        command.error("--figure must be a .png, .pdf or .svg file in a folder that exists")
-    demo(options.figure, options.seed)

@@ -1,0 +1,86 @@
+"""A run as a netCDF file. docs/saving.md describes the format."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bdfpjax.fit.encoding import Decoder, Encoder, Unsaved
+from bdfpjax.fit.idata import reported, to_groups
+
+FORMAT_VERSION = 1
+# Larger files are mostly random numbers, and compressing those would only slow the checkpoints down.
+MAX_COMPRESSED_BYTES = 5e6
+ALIGNMENT = 16
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` once it is wholly written."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir() or target.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: give the name of a file in a folder that exists.")
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_priors(priors: Mapping[str, Any], will_be_saved: bool) -> None:
+    """Refuse priors that were lost on their way through a file, or would be."""
+    for name, prior in priors.items():
+        (encoder := Encoder())(prior)
+        if isinstance(prior, Unsaved) or (will_be_saved and encoder.unsaved):
+            raise ValueError(
+                f"The prior for {name} is not built from NumPyro's own classes, so a file cannot hold it, "
+                "and a run cannot resume from one. Use one of NumPyro's distributions."
+            )
+
+
+def write(path: str | os.PathLike[str], run: Any, chains: Sequence[Mapping[str, np.ndarray]]) -> None:
+    """The run, with the chains' hyperparameters in groups that other programs can read."""
+    encoder = Encoder()
+    tree = encoder(run)
+    offsets = np.cumsum([0, *(-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in encoder.arrays)]).tolist()
+    content, table = np.zeros(offsets[-1], np.uint8), []
+    for array, offset in zip(encoder.arrays, offsets, strict=False):
+        np.ndarray(array.shape, array.dtype, content, offset)[...] = array
+        table.append([array.dtype.str, array.shape, offset])
+    index = np.frombuffer(json.dumps({"arrays": table, "run": tree}, separators=(",", ":")).encode(), np.uint8)
+    state = xr.Dataset({"index": ("character", index), "content": ("byte", content)})
+    for each in state.values():
+        each.encoding = {"fletcher32": True, "zlib": each.size < MAX_COMPRESSED_BYTES}
+    attributes = {"bdfpjax_format": FORMAT_VERSION, "bdfpjax_version": version("bdfpjax")}
+    groups = {"/": xr.Dataset(attrs=attributes), "state": state} | (to_groups(reported(chains)) if chains else {})
+    with replacing(path) as partial:
+        xr.DataTree.from_dict(groups).to_netcdf(partial, engine="h5netcdf")
+
+
+def read(path: str | os.PathLike[str]) -> Any:
+    """The run in a file."""
+    Path(path).open("rb").close()
+    damaged = f"{path} is not a whole bdfpjax fit: it is cut short, damaged or some other kind of file."
+    try:
+        with xr.open_dataset(path, engine="h5netcdf") as root:
+            number, writer = int(root.attrs["bdfpjax_format"]), root.attrs["bdfpjax_version"]
+        if number <= FORMAT_VERSION:
+            state = xr.load_dataset(path, engine="h5netcdf", group="state")
+            index, content = json.loads(state["index"].values.tobytes()), state["content"].values
+            arrays = [
+                np.frombuffer(content, dtype, np.prod(shape, dtype=int), offset).reshape(shape)
+                for dtype, shape, offset in index["arrays"]
+            ]
+            return Decoder(arrays)(index["run"])
+    except (OSError, KeyError, ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
+        raise ValueError(damaged) from error
+    raise ValueError(f"{path} was written by bdfpjax {writer}, in a newer format. Upgrade bdfpjax to open it.")

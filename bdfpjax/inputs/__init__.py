@@ -1,0 +1,1 @@
+"""Arrays, tables and graphs in memory, with their names, units and dates."""
