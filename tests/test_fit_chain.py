@@ -3,12 +3,15 @@
 import arviz as az
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import bdfpjax as bd
 from benchmarks import coverage, real_sequences, sequences
 from tests.geweke import Z_LIMIT
 from tests.markov_oracle import draw_chains
+from tests.results import check_export, check_in_browser, check_pointwise, check_saving
 
 WEIGHTS = np.array([[50, 8, 0, 0], [8, 30, 1, 0], [0, 1, 60, 5], [0, 0, 5, 20.0]])
 PATH = sequences.simulate(np.random.default_rng(0), WEIGHTS, 30_000)
@@ -38,6 +41,33 @@ def test_labels_units_and_detailed_balance(fit):
     assert holds(fit.timescales(1), 0.5 * sequences.slowest_timescale(WEIGHTS))
     assert holds(fit.dwell_times().sel(state="folded"), 0.5 * 66 / 6)
     assert fit.summary().loc["slowest_timescale", "r_hat"] < 1.03 and not fit.idata.sample_stats.diverging.any()
+
+
+def test_saving_resuming_and_loo(fit, tmp_path):
+    loaded = check_saving(quick_fit(NAMES[PATH], states=NAMES, time_step=0.5, num_samples=150), fit, tmp_path)
+    assert loaded.transition_matrix().identical(fit.transition_matrix()) and fit.convergence
+    terms = check_pointwise(fit, len(PATH) - 1).log_likelihood["y"]
+    assert terms.mean() == pytest.approx(
+        np.log(WEIGHTS[PATH[:-1], PATH[1:]] / WEIGHTS.sum(1)[PATH[:-1]]).mean(), abs=1e-3
+    )
+
+
+@pytest.mark.filterwarnings("ignore::bdfpjax.ConvergenceWarning")
+@settings(max_examples=3)
+@given(st.permutations(range(4)), st.integers(1, 9))
+def test_relabelling_and_padding_change_nothing(fit, order, padding):
+    labels = np.array(order) * 10
+    other = quick_fit(np.append(labels[PATH], [np.nan] * padding), states=labels, time_step=0.5)
+    np.testing.assert_array_equal(other.transition_matrix(), fit.transition_matrix())
+
+
+def test_an_export_with_an_empty_state_and_one_that_fails(tmp_path):
+    fit = quick_fit(NAMES[np.minimum(PATH, 2)], states=NAMES)
+    assert check_export(fit, tmp_path)["states"].used.tolist() == [1, 1, 1, 0]
+    check_in_browser(tmp_path / "report.html", len(fit.plot_kinds), "<b>x</b>")
+    with pytest.raises(OSError):
+        fit.export(tmp_path / "report.html")
+    assert fit.summary().size and (tmp_path / "report.html").read_text(encoding="utf-8").endswith("</html>\n")
 
 
 def test_checks_and_the_figure(fit, tmp_path):

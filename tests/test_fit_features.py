@@ -162,7 +162,7 @@ def test_loo_leaves_out_missing_entries_and_prefers_the_right_noise(fit):
     assert (idata.posterior_predictive["y"] - idata.observed_data["y"]).std() == pytest.approx(0.3 * 2**0.5, rel=0.1)
     too_noisy = dist.TransformedDistribution(
         log_normal_prior(np.ones(3), 0.01),
-        fit._run.job.data.hyperparameters["noise_scale"].transforms,
+        fit._run.job.data.hyperparameters["noise_scale"].transforms[-1],
         validate_args=False,
     )
     assert (

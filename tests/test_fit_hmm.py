@@ -1,16 +1,23 @@
 """`fit_hmm` as a user meets it."""
 
+import re
+from dataclasses import replace
+
 import arviz as az
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.metrics import adjusted_rand_score
 
 import bdfpjax as bd
+from bdfpjax.fit.markov_model import MarkovData
+from bdfpjax.fit.markov_options import MarkovOptions
 from benchmarks import sequences
 from tests.geweke import Z_LIMIT
 from tests.markov_oracle import draw_chains, forward
+from tests.results import check_pointwise, check_saving
 
 RNG = np.random.default_rng(0)
 WEIGHTS, LEVELS = np.array([[40, 2, 0], [2, 30, 1], [0, 1, 20.0]]), np.array([-1.0, 0.5, 2.0])
@@ -53,6 +60,41 @@ def test_prediction_forecasts_and_intervals(fit):
     )
     lower, upper = fit.predict_interval(prob=0.9)
     assert ((lower < Y) & (upper > Y)).sum() / np.isfinite(Y).sum() == pytest.approx(0.9, abs=0.03)
+
+
+def test_saving_resuming_exporting_and_loo(fit, tmp_path):
+    loaded = check_saving(quick_fit(Y, time_step=0.1, num_samples=100), fit, tmp_path)
+    assert loaded.emissions().identical(fit.emissions()) and (loaded.states() == fit.states()).all()
+    idata = check_pointwise(fit, np.isfinite(Y).sum())
+    assert (idata.posterior_predictive["y"] - idata.observed_data["y"]).std() == pytest.approx(0.2 * 2**0.5, rel=0.1)
+    assert -0.2 < idata.log_likelihood["y"].mean() < stats.norm(0, 0.2).logpdf(Y - LEVELS[PATH])[np.isfinite(Y)].mean()
+    assert (loaded.tables()["steps"].state == fit.states()).all()
+
+
+def test_a_series_keeps_its_name_and_dates(fit):
+    series = pd.Series(Y, pd.date_range("2024-01-01", periods=len(Y), freq="100ms"), name="<b>force</b>")
+    named = quick_fit(series)
+    assert named.timescales(1).units == "seconds" and list(named.emissions().channel) == [series.name]
+    np.testing.assert_array_equal(named.timescales(1), fit.timescales(1))
+    assert (named.states().to_series().index == series.index).all() and named.predict().name == series.name
+    assert named.score(series[:300]) == fit.score(Y[:300])
+
+
+@slow
+def test_cost_and_storage_follow_the_total_length():
+    """Traced and not run: one sequence of a million steps among 500 of a hundred, against one as long as them all."""
+
+    def traced(lengths):
+        model = MarkovOptions("shgp", None, "weights", None, None, None, None).model(30, 10)
+        model = replace(model, family=bd.PoissonEmissions, family_sizes=(1,), lengths=lengths)
+        data = MarkovData(jax.ShapeDtypeStruct((sum(lengths), 1), "float32"), {"alpha0": 1.0, "alpha": 1.0}, {})
+        lowered = model.advance.lower(model, jax.eval_shape(model.start, jax.random.key(0), data), data, 1)
+        text, kept = lowered.as_text(), sum(each.size for each in lowered.out_info[1].values())
+        largest = max(np.prod(list(map(int, each.split("x")[:-1]))) for each in set(re.findall(r"<((?:\d+x)+)", text)))
+        return text.count("\n"), largest, kept
+
+    mixed, single, short = map(traced, [(10**6, *[100] * 500), (1_050_000,), (20_000,)])
+    assert mixed[1] == single[1] and mixed[0] < 1.05 * short[0] and mixed[2] < 1.05 * short[2]
 
 
 def test_units_do_not_matter(fit):

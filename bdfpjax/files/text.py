@@ -92,6 +92,12 @@ def to_labels(cells: pd.Series, spelling: Spelling, may_be_missing: bool) -> pd.
         if distinct.str.fullmatch(r"-?(0|[1-9]\d{0,14})([.,]0+)?").all():
             numbers = dict(zip(distinct, distinct.str.replace(r"[.,]0+", "", regex=True).astype(int), strict=True))
             return own.map(numbers).reindex(cells.index)
+    if may_be_missing and len(present) > 1 and present.iloc[1:].str.fullmatch(r"\d+").all():
+        _refuse(
+            present[:1],
+            present[:1] != "",
+            "above labels that are all numbers. If the first line is a title, delete it.",
+        )
     return present.astype(object).reindex(cells.index)
 
 

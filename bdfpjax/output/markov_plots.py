@@ -40,7 +40,7 @@ def kinetics(fit: Any) -> Figure:
     transitions.set(title="Transition probability", xlabel="to state", ylabel="from state")
     stationary, apart = fit.stationary_distribution(within_groups=True), fit.stationary_distribution().defined < 1
     error_bars(law, np.arange(len(names)), intervals(stationary[..., common]))
-    law.set(title="Stationary law" + apart * ", within groups", xlabel="state", ylim=(0, None))
+    law.set(title="Stationary law, within groups" if apart else "Stationary law", xlabel="state", ylim=(0, None))
     for axis in (transitions.xaxis, transitions.yaxis, law.xaxis):
         name_ticks(axis, names, 14)
     ends = intervals(fit.timescales(count := int(np.clip(len(names) - 1, 1, MAX_TIMESCALES))))
