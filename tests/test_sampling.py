@@ -104,7 +104,7 @@ def test_a_stuck_allocation_is_detected_where_arviz_sees_nothing():
     assert judge_features([chain_holding(left, rng, True) for _ in "ab"], (3, 40))
     apart = [chain_holding(members, rng, True) for members in (left, ~left)]
     assert az.ess(np.array([each.values["num_features"] for each in apart], float)) > 900
-    assert "2 features are always in one chain and never in another" in str(judge_features(apart, (3, 40)))
+    assert "another never has 2 of the features" in str(judge_features(apart, (3, 40)))
     assert "never changes" in str(judge_features([chain_holding(left, rng, False)], (3, 40)))
 
 

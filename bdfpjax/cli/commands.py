@@ -34,7 +34,7 @@ INTERRUPTED = 130
 def _describe(y: Any) -> str:
     arrays: list[xr.DataArray] = y if isinstance(y, list) else [y]
     sizes = [sum(map(len, arrays)), *arrays[0].shape[1:]]
-    shape = " x ".join(f"{size:,} {dim}" for size, dim in zip(sizes, arrays[0].dims, strict=True))
+    shape = " x ".join(f"{size:,} ({dim})" for size, dim in zip(sizes, arrays[0].dims, strict=True))
     missing = sum(int(each.isnull().sum()) for each in arrays) / max(math.prod(sizes), 1)
     return f"Read {shape}{f' in {len(arrays)} sequences' * (len(arrays) > 1)}, with {missing:.1%} missing."
 

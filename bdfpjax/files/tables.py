@@ -125,7 +125,7 @@ class Table:
         mark = text.decimal_mark(pd.concat(numeric), self.spelling, self.separator) if numeric else "."
         spelling = self.spelling._replace(decimal=mark)
         kinds: list[tuple[Sequence[Any], Callable[[pd.Series], pd.Series]]] = [
-            (times, lambda cells: text.to_times(cells, spelling)),
+            (times, lambda cells: text.to_times(cells, spelling._replace(missing=()))),
             (names, lambda cells: text.to_labels(cells, spelling, may_be_missing=False)),
             (states, lambda cells: text.to_labels(cells, spelling, may_be_missing=True)),
             (numbers, lambda cells: text.to_numbers(cells, spelling)),

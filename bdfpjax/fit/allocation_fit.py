@@ -50,7 +50,7 @@ def _stuck_allocation(chains: Sequence[ChainDraws], shape: tuple[int, ...]) -> s
     found = align(sets, 0.9 / len(chains)).matches >= 0
     count = disagree(found.reshape(len(chains), len(packed[0]), found.shape[1]).mean(1)).sum()
     return (
-        f"the allocation is stuck, since {count} features are always in one chain and never in another"
+        f"the allocation is stuck, since one chain always has and another never has {count} of the features"
         if count
         else None
     )

@@ -27,6 +27,7 @@ from bdfpjax.markov.alignment import align
 from bdfpjax.markov.emissions.base import Emissions
 from bdfpjax.markov.hidden import HiddenMarkov
 from bdfpjax.markov.kinetics import evenly
+from bdfpjax.numerics.memory import release_freed_memory
 
 # Passes over the data average over as many draws as cover this many entries of the table, within these bounds.
 PASS_ENTRIES, MIN_DRAWS, MAX_DRAWS, SCORE_DRAWS, INTERVAL_DRAWS = 1e8, 16, 100, 1000, 400
@@ -105,6 +106,7 @@ class HMMFit(MarkovFit):
         x64 = len(given.y) * self.truncation <= MAX_FLOAT64_ENTRIES or method == "log_prob"
         with jax.enable_x64(x64):
             y, covariate = as_array(given.y), given.covariate()
+        release_freed_memory()
         for draw in draws:
             is_random = method in ("sample_posterior", "pointwise")
             keys = [jax.random.fold_in(jax.random.key(self._seed), draw)] if is_random else []

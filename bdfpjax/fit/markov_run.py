@@ -14,6 +14,7 @@ from bdfpjax.fit.sampling import Restart
 from bdfpjax.infer.kernel import GibbsNUTSState, unsound_message
 from bdfpjax.markov.kinetics import evenly
 from bdfpjax.markov.occupied import UNUSED, Occupied, find_groups
+from bdfpjax.numerics.memory import release_freed_memory
 
 SLOWEST, HOW_MANY = "the slowest timescale", "the number of states"
 JUDGED = ("alpha0", "alpha", HOW_MANY, SLOWEST)
@@ -102,6 +103,9 @@ class MarkovRun:
         return MarkovDraws(records | {SLOWEST: np.log(slowest + 1e-300), HOW_MANY: spread}, occupied)
 
     def advance(self, num_samples: int) -> int:
+        if self.num_sweeps == 0:  # compile first, so that the compiler's memory is free for the sweeps
+            self.model.advance(self.state, self.data, 0)
+            release_freed_memory()
         affordable = max(int(ENTRIES_PER_CALL / (len(self.data.y) * self.model.edges.num_states)), 1)
         until_warm = self.sweeps_until(0)
         count = min(

@@ -119,13 +119,14 @@ def draw_path(
     size = min(len(starts), MAX_BLOCKS)
     padding = -len(starts) % size
     pieces = jnp.pad(data, ((0, 0), (0, padding))).reshape(len(data), -1, size).swapaxes(0, 1)
-    likelihoods, sound = jax.lax.map(hoist(lambda piece: _scaled(tabulate(piece)), pieces[0]), pieces)
+    scale = hoist(lambda piece: _scaled(tabulate(piece)), pieces[0])
+    likelihoods, sound = jax.lax.map(lambda piece: jax.tree.map(jnp.transpose, scale(piece)), pieces)
     chances, anywhere = _extended(law), jnp.zeros(1, jnp.int32)
-    steps, ends = (
-        likelihoods.mT.reshape(-1, len(law.initial), 1)[: len(starts)],
-        (anywhere, anywhere + len(law.initial)),
-    )
-    path = _draw_blocks(draw_key, chances, lambda step: (step, jnp.array(True)), steps, starts[:, None], *ends)[0]
+    # Each step of padding is a sequence of its own.
+    steps, breaks = likelihoods.reshape(-1, len(law.initial), 1), jnp.pad(starts, (0, padding), constant_values=True)
+    ends = anywhere, anywhere + len(law.initial)
+    path = _draw_blocks(draw_key, chances, lambda step: (step, jnp.array(True)), steps, breaks[:, None], *ends)[0]
+    path = path[: len(starts)]
     log_chance = _log_corrections(chances, jnp.pad(path, ((1, 0), (0, 0))), jnp.pad(starts, (1, 0))[:, None])[0]
 
     def with_logs() -> Path:

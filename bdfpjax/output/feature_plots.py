@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from bdfpjax.output.axes import message, name_ticks, new_figure, plain, time_axis, with_unit
+from bdfpjax.output.axes import message, name_ticks, new_figure, plain, time_axis
 
 SHADE: dict[str, Any] = {"cmap": "Blues", "vmin": 0, "vmax": 1}
 IMAGE: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
+MIN_SHOWN_PROBABILITY = 0.05
 NO_FEATURE = "The draws agree on no feature"
 MAX_VARIABLES, MAX_NETWORKS, MAX_NAMED_OBJECTS = 5, 8, 40
 
@@ -25,13 +26,14 @@ def features(fit: Any) -> Figure:
     if (count := found.sizes["feature"]) == 0:
         return message(NO_FEATURE)
     figure, rows, order = new_figure(11, 2.6 + 0.22 * count), np.arange(count), _by_membership(found)
+    order = order[found.membership.values[:, order].max(0) > MIN_SHOWN_PROBABILITY]
     lifelines, members, values = figure.subplots(1, 3, sharey=True, width_ratios=[3, 4, 1.5])
     lifelines.pcolormesh(found.time.values, rows, found.alive.values, **SHADE)
     lifelines.set(title="Alive", ylabel="feature")
     time_axis(lifelines.xaxis, found.time.values, fit.time_unit)
 
     figure.colorbar(members.imshow(found.membership.values[:, order], **IMAGE, **SHADE), label="probability")
-    members.set(title="Members", xlabel="sorted by membership", xticks=[])
+    members.set(title="Members", xlabel=f"{len(order)} of {found.sizes['object']}, sorted by membership", xticks=[])
     if len(order) <= MAX_NAMED_OBJECTS:
         name_ticks(members.xaxis, found.object.values[order], MAX_NAMED_OBJECTS)
 
@@ -102,7 +104,7 @@ def networks(fit: Any) -> Figure:
         images = [axes.imshow(values, **SHADE) for axes, values in zip(row, both[name].values, strict=True)]
         row[0].set_ylabel(label)
     for axes, time in zip(grid[0], both.time.values, strict=True):
-        title = np.datetime_as_string(time, "auto") if time.dtype.kind == "M" else with_unit(f"{time:g}", fit.time_unit)
+        title = np.datetime_as_string(time, "auto") if time.dtype.kind == "M" else f"{time:g} {plain(fit.time_unit)}"
         axes.set_title(title, fontsize="small")
     figure.colorbar(images[0], ax=grid, shrink=0.8)
     return figure

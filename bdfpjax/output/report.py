@@ -23,7 +23,8 @@ figcaption, footer, .note { color: #555 }
 .converged { border-color: #1b7f3b; background: #e9f6ed }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem .7rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
+th, td { padding: .2rem .7rem; border-bottom: 1px solid #ddd; text-align: right }
+td { white-space: nowrap }
 """
 
 
@@ -36,7 +37,11 @@ def _figure(fit: Any, kind: str) -> str:
 
 
 def _table(name: str, table: pd.DataFrame) -> str:
-    body = table.head(MAX_ROWS).to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format)
+    body = (
+        table.head(MAX_ROWS)
+        .rename(columns=lambda column: column.replace("_", " "))
+        .to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format)
+    )
     note = f'<p class="note">The first {MAX_ROWS} of {len(table)} rows. {name}.csv has them all.</p>'
     return f'<h2>Table: {name}</h2><div class="table">{body}</div>{note * (len(table) > MAX_ROWS)}'
 
@@ -49,7 +54,8 @@ def report(fit: Any, tables: Mapping[str, pd.DataFrame], title: str) -> str:
         *(f'<p class="verdict">{escape(each)}</p>' for each in fit.cautions),
         *(_figure(fit, kind) for kind in fit.plot_kinds),
         *(_table(name, tables[name]) for name in SHOWN_TABLES if name in tables),
-        f"<footer><p>Intervals are central and hold 95%. Made by bdfpjax {version('bdfpjax')}.</p></footer>",
+        f"<footer><p>Intervals are central and hold 95%, except ArviZ's in the summary.<br>"
+        f"Made by bdfpjax {version('bdfpjax')}.</p></footer>",
     ]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
