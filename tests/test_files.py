@@ -93,6 +93,13 @@ def test_sequences_however_they_were_saved(files):
 
 def test_one_column_with_decimal_commas():
     np.testing.assert_array_equal(read("hmm", {"a.csv": "force\n1,5\n-2,25\nNA\n3\n\n"})[0], [1.5, -2.25, np.nan, 3])
+    np.testing.assert_array_equal(read("hmm", {"a.csv": 'force\n1\n""\n3\n'})[0], [1, np.nan, 3])
+
+
+def test_names_that_look_alike():
+    assert len(set(read("chain", {"a.csv": "state\n\u00e9\ne\u0301\n"})[0].values)) == 1
+    with pytest.warns(UserWarning, match="'Open' on line 4 and 'open' are taken to be different"):
+        read("chain", {"a.csv": "state\nopen\nshut\nOpen\n"})
 
 
 @pytest.mark.parametrize(
@@ -128,6 +135,8 @@ def test_dates(dates):
         ("features", "", "empty"),
         ("hmm", "1.5\n2.5\n", "no header"),
         ("hmm", "x\n1.5\n\n2.5\n", "Line 3 is empty"),
+        ("hmm", "x\n\n1.5\n2.5\n", "Line 2 is empty"),
+        ("network", "time,source,target\n1,a,b\n1,,a\n", "'source' is empty in line 3"),
         ("hmm", "My trace\nx\n1.5\n2.5\n", "Line 2 has 'x'"),
         ("chain", "My run\nstate\n1\n2\n1\n", "Line 2 has 'state'"),
         ("network", "time,source,target\n1,a,b\n", "may be directed or not"),

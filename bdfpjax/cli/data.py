@@ -157,7 +157,9 @@ def _edges(path: Path, options: Namespace) -> pd.DataFrame:
         raise ValueError("--link-values needs --link, the column of codes.")
     typed = table.typed([found["link"]], [found["time"], found["end"]])
     # Both ends are read together, so that they are integers only if all are.
-    ends = pd.concat([table.cells[found[role]] for role in DIMS[1:]]).to_frame("node")
+    ends = pd.concat([columns.key_column(table.cells.replace("", None), found[role]) for role in DIMS[1:]]).to_frame(
+        "node"
+    )
     nodes = Table(ends, [], table.separator, table.spelling).typed(names=["node"]).node.to_numpy().reshape(2, -1)
     edges = pd.DataFrame({role: typed[name] for role, name in found.items() if name in typed}).assign(
         source=nodes[0], target=nodes[1]

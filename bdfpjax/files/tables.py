@@ -80,7 +80,8 @@ class Table:
         position = _header_position(rows)
         names, kept, empty = [name.strip() for name in rows[position]], {}, []
         for line, row in zip(numbers[position + 1 :], rows[position + 1 :], strict=True):
-            if not "".join(row).strip():
+            # A single column's missing value is written as a pair of quotation marks.
+            if not "".join(row).strip() and not (len(names) == 1 and '"' in lines[line - 1]):
                 empty += [line] if len(row) > 1 or len(names) == 1 else []
             elif len(row) == len(names):
                 kept[line] = row
@@ -97,9 +98,7 @@ class Table:
         )
         used = [number for number, name in enumerate(names) if name or cells[number].ne("").any()]
         cells = cells[used].set_axis([names[number] for number in used], axis=1)
-        return cls(
-            cells, [line for line in empty if min(kept) < line < max(kept)] if empty else [], separator, spelling
-        )
+        return cls(cells, [line for line in empty if line < cells.index[-1]], separator, spelling)
 
     def where(self, conditions: Sequence[str]) -> "Table":
         """The rows that meet every `COLUMN=VALUE`."""

@@ -98,6 +98,12 @@ def to_labels(cells: pd.Series, spelling: Spelling, may_be_missing: bool) -> pd.
             present[:1] != "",
             "above labels that are all numbers. If the first line is a title, delete it.",
         )
+    present = present.str.normalize("NFC")
+    distinct = present.drop_duplicates()
+    alike = distinct.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    for line, name in distinct[alike.duplicated().to_numpy()].head(1).items():
+        other = distinct[(alike == alike[alike.duplicated()].iloc[0]).to_numpy()].iloc[0]
+        warnings.warn(f"{name!r} on line {line} and {other!r} are taken to be different names.", stacklevel=2)
     return present.astype(object).reindex(cells.index)
 
 

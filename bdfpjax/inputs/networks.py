@@ -85,7 +85,10 @@ def as_network(
         directed is None
         and not np.isin(first * len(names) + second, (second * len(names) + first)[first != second]).any()
     ):
-        raise ValueError("No pair is listed both ways, so the edges may be directed or not. Say which they are.")
+        raise ValueError(
+            "No pair is listed both ways, so the edges may be directed or not. Give directed=True or False, "
+            "or on the command line --directed or --undirected."
+        )
 
     if window is None:
         rows, (slots, times) = np.arange(len(edges)), pd.factorize(start, sort=True)
