@@ -14,17 +14,18 @@ import bdfpjax as bd
 from benchmarks import networks
 from benchmarks.sweep_speed import measure
 
-NUM_SLOTS = 80
+NUM_SLOTS = 96
 MONITORED = ("alpha", "birth_rate", "sociability_scale")
 
 
 def shared_sites(num_times, num_nodes):
-    """The hyperparameters and the offset: a bias for each time and a sociability for each node."""
-    alpha, birth_rate = (numpyro.sample(name, dist.Gamma(1, 1)) for name in ("alpha", "birth_rate"))
+    """The hyperparameters and the offset: a bias for each time, and a lasting effect of each node and each pair."""
+    alpha, birth_rate = numpyro.sample("alpha", dist.Gamma(1, 1)), numpyro.sample("birth_rate", dist.Gamma(1, 5))
     bias = numpyro.sample("bias", dist.Normal(-3, 3).expand([num_times, 1, 1]).to_event())
     scale = numpyro.sample("sociability_scale", dist.HalfNormal(1))
     nodes = scale * numpyro.sample("sociability", dist.Normal().expand([num_nodes]).to_event())
-    return alpha, birth_rate, bias + nodes + nodes[:, None]
+    ties = 2 * numpyro.sample("ties", dist.Normal().expand([num_nodes, num_nodes]).to_event())
+    return alpha, birth_rate, bias + nodes + nodes[:, None] + ties
 
 
 def our_model(y):

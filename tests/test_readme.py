@@ -21,6 +21,7 @@ def run_examples(page):
 def test_readme():
     names = run_examples("README.md")
     assert names["found"].sizes["feature"] >= 9
+    assert (names["hmm"].states() == names["level"]).mean() > 0.99
     assert 2 <= names["mcmc"].get_samples()["num_features"].mean() < 5
 
 
@@ -35,6 +36,28 @@ def test_the_pages_on_markov_models():
     names = run_examples("docs/fit_markov.md")
     assert 5 < names["opening"].median() < 15 and (names["hmm"].states() == names["level"]).mean() > 0.99
     assert 7 < run_examples("docs/markov_models.md")["kinetics"].timescales(1).median() < 13
+
+
+@pytest.mark.slow
+def test_the_pages_on_networks():
+    assert run_examples("docs/fit_network.md")["groups"].sizes["feature"] == 3
+    draws = run_examples("docs/network_models.md")["mcmc"].get_samples()
+    assert abs(draws["effect"].mean()) < 3 * draws["effect"].std() and abs(draws["bias"].mean() + 3.5) < 0.3
+
+
+@pytest.mark.slow
+def test_the_pages_on_inputs_results_and_saving(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("docs/inputs.md")["y"].shape == (2, 2, 1)
+    assert "log_likelihood" in run_examples("docs/results.md")["idata"]
+    assert run_examples("docs/saving.md")["longer"].idata.posterior.sizes["draw"] == 1000
+
+
+def test_links_between_pages():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./]+)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            headings = re.findall(r"^#+ (.*)$", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)], (page, target)
 
 
 @pytest.mark.slow

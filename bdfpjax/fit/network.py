@@ -19,9 +19,10 @@ from bdfpjax.fit.network_input import NetworkInput
 from bdfpjax.fit.network_model import NetworkData, NetworkModel
 from bdfpjax.fit.sampling import Job, Path, Run, Schedule
 
-STARTING_CAPACITY = 64
+# In a small network spare slots cost less than compiling again would.
+STARTING_CAPACITY, SMALL_NETWORK_NODES = 64, 64
 # The default budget is the number of draws that cover this many entries of `y`, within the bounds.
-FIRST_SAMPLES, BUDGET_ENTRIES, BUDGET_BOUNDS = 500, 1e8, (1000, 4000)
+FIRST_SAMPLES, BUDGET_ENTRIES, BUDGET_BOUNDS = 500, 1e8, (1000, 2000)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def fit_network(
         The length and number of the chains, their random seed, and whether to show their progress.
     max_samples
         Without `num_samples`, each chain takes 500 draws, and goes on to this many until the fit converges.
-        The default is 4,000 for a small network, and falls to 1,000 for a large one.
+        The default is 2,000 for a small network, and falls to 1,000 for a large one.
     checkpoint
         A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
     """
@@ -111,7 +112,8 @@ def fit_network(
     background = not options.paper and prior != "ibp"
     # Features that last for one time have independent weights even in a shared matrix.
     weight_axes = 1 + bool(interactions) if background else 2 if prior == "ibp" else 3
-    capacity = STARTING_CAPACITY // min(weight_axes, 2) if capacity is None else as_count("capacity", capacity, 1)
+    factor = 0.5 if weight_axes > 1 else 2 if network.y.shape[1] <= SMALL_NETWORK_NODES else 1
+    capacity = int(factor * STARTING_CAPACITY) if capacity is None else as_count("capacity", capacity, 1)
     model = NetworkModel(prior, stationary, capacity, schedule.num_warmup, network.directed, weight_axes, background)
     given = {"weight_loc": weight_loc, "weight_scale": weight_scale, "bias": bias}
     with jax.enable_x64(x64 := network.timeline.needs_float64 or jax.enable_x64.value):
