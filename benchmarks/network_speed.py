@@ -67,7 +67,7 @@ def scaling():
         y = bd.planted_network(7, num_nodes=num_nodes).y
         fit = bd.fit_network(y, num_chains=1, num_warmup=100, num_samples=1, progress_bar=False)
         began = time.perf_counter()
-        fit = fit.resume(count)
+        fit = fit.resume(count, progress_bar=False)
         seconds = (time.perf_counter() - began) / count
         print(
             f"{num_nodes} nodes: {1e3 * seconds:.0f} ms a sweep, {1e9 * seconds / (y.size / 2):.0f} ns a pair; {fit}",

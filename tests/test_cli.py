@@ -10,6 +10,7 @@ import pytest
 
 import bdfpjax as bd
 from bdfpjax.cli import main
+from bdfpjax.cli.network_files import read_network
 from bdfpjax.cli.parser import COMMANDS, build_parser
 from bdfpjax.fit.markov_run import MarkovRun
 from benchmarks.panels import FOLDER
@@ -33,7 +34,7 @@ def test_the_examples_in_the_help_parse():
 def test_every_data_set_has_a_command_and_two_formats_agree(capsys):
     assert {words[1].split("/")[0] for words in DOCUMENTED} == {each.name for each in FOLDER.iterdir() if each.is_dir()}
     parsed = (build_parser().parse_args(with_files(words)) for words in DOCUMENTED[:2])
-    table, matrices = map(bd.cli.data.read_network, parsed)
+    table, matrices = map(read_network, parsed)
     np.testing.assert_array_equal(table, matrices)
     assert list(table.sum(("source", "target")) / 2) == [4, 74, 88, 108, 129, 149, 125]
 

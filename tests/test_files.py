@@ -96,6 +96,12 @@ def test_one_column_with_decimal_commas():
     np.testing.assert_array_equal(read("hmm", {"a.csv": 'force\n1\n""\n3\n'})[0], [1, np.nan, 3])
 
 
+@pytest.mark.parametrize("header", ["0\t4", "\t0\t4", "# made by hand\n#gene\t0\t4"])
+def test_wide_tables_with_no_name_for_the_first_column(header):
+    y = read("features", {"a.txt": f"{header}\nx\t1\t2\ny\t3\t4\n"}, "--wide")
+    assert y[..., 0].values.tolist() == [[1, 3], [2, 4]] and list(y[y.dims[0]]) == [0, 4]
+
+
 def test_names_that_look_alike():
     assert len(set(read("chain", {"a.csv": "state\n\u00e9\ne\u0301\n"})[0].values)) == 1
     with pytest.warns(UserWarning, match="'Open' on line 4 and 'open' are taken to be different"):
@@ -134,6 +140,7 @@ def test_dates(dates):
         ("features", "time,object,value\n1,a,1\n".encode("utf-16-le"), "UTF-16"),
         ("features", "", "empty"),
         ("hmm", "1.5\n2.5\n", "no header"),
+        ("hmm", "time,value\n1,2,5\n2,3,5\n", "Line 2 has 3 cells"),
         ("hmm", "x\n1.5\n\n2.5\n", "Line 3 is empty"),
         ("hmm", "x\n\n1.5\n2.5\n", "Line 2 is empty"),
         ("network", "time,source,target\n1,a,b\n1,,a\n", "'source' is empty in line 3"),

@@ -10,9 +10,12 @@ from typing import Any
 
 import xarray as xr
 
-from bdfpjax.cli import data
 from bdfpjax.cli.demo import demo
+from bdfpjax.cli.network_files import read_network
+from bdfpjax.cli.panel_files import read_panel
 from bdfpjax.cli.parser import build_parser
+from bdfpjax.cli.sequence_files import read_sequences
+from bdfpjax.cli.sources import file_format, stem
 from bdfpjax.fit.chain import fit_chain
 from bdfpjax.fit.convergence import ConvergenceWarning
 from bdfpjax.fit.features import fit_features
@@ -22,10 +25,10 @@ from bdfpjax.fit.sampling import Run, load
 
 FIT_FILE = "fit.nc"
 FITS: dict[str, tuple[Callable[[Namespace], Any], Callable[..., Any]]] = {
-    "features": (data.read_panel, fit_features),
-    "network": (data.read_network, fit_network),
-    "hmm": (data.read_sequences, fit_hmm),
-    "chain": (data.read_sequences, fit_chain),
+    "features": (read_panel, fit_features),
+    "network": (read_network, fit_network),
+    "hmm": (read_sequences, fit_hmm),
+    "chain": (read_sequences, fit_chain),
 }
 SETTINGS = "prior truncation preset num_warmup num_samples max_samples num_chains seed lag emission".split()  # noqa: SIM905
 INTERRUPTED = 130
@@ -59,7 +62,7 @@ def _after_sampling(fit: Any, folder: Path) -> int:
 
 def _fit(options: Namespace) -> int:
     read, fit = FITS[options.command]
-    options.folder = folder = options.out or Path(f"{data.stem(options.files[0])}-bdfpjax")
+    options.folder = folder = options.out or Path(f"{stem(options.files[0])}-bdfpjax")
     if not (options.check or options.force) and folder.is_dir() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty. Choose another --out, or give --force to replace the results in it.")
     if any(path.resolve().parent == folder.resolve() for path in options.files) and not options.check:
@@ -69,7 +72,7 @@ def _fit(options: Namespace) -> int:
     if options.check:
         print(*(each.to_series().to_string(max_rows=200) for each in (y if isinstance(y, list) else [y])[:5]), sep="\n")
         return 0
-    settings = {"emission": "bernoulli"} if data.file_format(options) == "chromhmm" else {}
+    settings = {"emission": "bernoulli"} if file_format(options) == "chromhmm" else {}
     settings |= {name: value for name, value in vars(options).items() if name in SETTINGS and value is not None}
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,35 +23,32 @@ def _width(row: Sequence[str]) -> int:
 
 
 def _separator(lines: list[str]) -> str:
-    """The first that splits most lines, a header among them, into the same number of cells."""
+    """The first that splits most lines. Commas that only ever stand inside a number are decimal marks."""
     for separator in SEPARATORS:
         rows = [row for row in csv.reader(lines[:SAMPLE_LINES], delimiter=separator) if _width(row)]
-        split = [row for row in rows if len(row) > 1]
-        if len(split) > len(rows) / 2 and (
-            separator != "," or not all(NUMBER.fullmatch(",".join(row).strip()) for row in split)
-        ):
+        split = [separator.join(row).strip() for row in rows if len(row) > 1]
+        if len(split) > len(rows) / 2 and not all(map(NUMBER.fullmatch, split)):
             return separator
     return "\t"
 
 
 def _header_position(rows: list[list[str]]) -> int:
-    """Titles and notes above the header fill fewer cells than the rows below it. It may lack its first name."""
-    widths = Counter(_width(row) for row in rows[:SAMPLE_LINES] if _width(row))
-    full = max(width for width, count in widths.items() if count > 1 or max(widths.values()) == 1)
-    for position, row in enumerate(rows):
-        if (
-            _width(row)
-            and _width(row) + (not row[0].strip()) >= full
-            and not (
-                row[0].startswith("#")
-                and rows[position + 1 : position + 2]
-                and "".join(rows[position + 1]).startswith("#")
-            )
-        ):
-            if all(NUMBER.fullmatch(cell.strip()) for cell in row if cell.strip()):
+    """Titles and notes above the header fill at most half of the cells. A header can be the last line of a comment."""
+    sample = rows[:SAMPLE_LINES]
+    full, is_comment = max(map(_width, sample)), ["".join(row).startswith("#") for row in [*sample, []]]
+    for position, row in enumerate(sample):
+        is_wide = _width(row) and _width(row) + (not row[0].strip()) > full / 2
+        if is_wide and not all(is_comment[position : position + 2]):
+            is_data = row[0].strip() and all(NUMBER.fullmatch(cell.strip()) for cell in row if cell.strip())
+            if is_data and not _lacks_first_name(rows, position):
                 break
             return position
     raise ValueError("It has no header. Add a line of column names above the data.")
+
+
+def _lacks_first_name(rows: list[list[str]], position: int) -> bool:
+    """R leaves out the cell above the names of the rows."""
+    return {len(row) for row in rows[position + 1 :] if _width(row)} == {len(rows[position]) + 1}
 
 
 @dataclass(frozen=True)
@@ -78,14 +74,17 @@ class Table:
         if not any(map(_width, rows)):
             raise ValueError("It is empty.")
         position = _header_position(rows)
-        names, kept, empty = [name.strip() for name in rows[position]], {}, []
+        # Between commas, the extra cell could come from a decimal comma.
+        unnamed = [""] * (separator != "," and _lacks_first_name(rows, position))
+        names, kept, empty = [*unnamed, *map(str.strip, rows[position])], {}, []
+        num_named = max(number for number, name in enumerate(names, 1) if name)
         for line, row in zip(numbers[position + 1 :], rows[position + 1 :], strict=True):
             # A single column's missing value is written as a pair of quotation marks.
             if not "".join(row).strip() and not (len(names) == 1 and '"' in lines[line - 1]):
                 empty += [line] if len(row) > 1 or len(names) == 1 else []
             elif len(row) == len(names):
                 kept[line] = row
-            elif len(row) < len("\0".join(names).rstrip("\0").split("\0")) or _width(row[len(names) :]):
+            elif len(row) < num_named or _width(row[len(names) :]):
                 raise ValueError(
                     f"Line {line} has {len(row)} cells, but the header on line {numbers[position]} has {len(names)}."
                 )

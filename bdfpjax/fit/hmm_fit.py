@@ -33,6 +33,7 @@ from bdfpjax.numerics.memory import release_freed_memory
 PASS_ENTRIES, MIN_DRAWS, MAX_DRAWS, SCORE_DRAWS, INTERVAL_DRAWS = 1e8, 16, 100, 1000, 400
 # Larger tables are smoothed in single precision, to save memory.
 MAX_FLOAT64_ENTRIES = 5e6
+PIECE_STEPS = 65_536
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -114,6 +115,7 @@ class HMMFit(MarkovFit):
                 parameters = self._values["weights"][draw], self._values["emissions"][draw]
                 result = jax.tree.map(np.asarray, _evaluate(model, method, *parameters, covariate, *keys, y))
             yield draw, result
+            del result
 
     def _passes(
         self, method: str, given: SequenceInput, max_draws: int, min_draws: int = MIN_DRAWS
@@ -131,8 +133,11 @@ class HMMFit(MarkovFit):
     def _smooth(self, given: SequenceInput) -> Float[np.ndarray, "step state"]:
         total = np.zeros((len(given.y), len(self.labels)), np.float32)
         for draw, posterior in self._passes("smooth", given, MAX_DRAWS):
-            labels = self._state_labels[draw]
-            total += posterior.astype(np.float32, copy=False) @ (labels[:, None] == self.labels).astype(np.float32)
+            relabel = (self._state_labels[draw][:, None] == self.labels).astype(np.float32)
+            # In pieces, and with nothing left over for the next pass: a million steps take 100 MB a copy.
+            for first in range(0, len(total), PIECE_STEPS):
+                total[first : first + PIECE_STEPS] += posterior[first : first + PIECE_STEPS] @ relabel
+            del posterior
         total /= total.sum(1, keepdims=True)
         return total
 

@@ -22,7 +22,7 @@ from bdfpjax.fit.sampling import Job, Path, Run, Schedule
 # In a small network spare slots cost less than compiling again would.
 STARTING_CAPACITY, SMALL_NETWORK_NODES = 64, 64
 # The default budget is the number of draws that cover this many entries of `y`, within the bounds.
-FIRST_SAMPLES, BUDGET_ENTRIES, BUDGET_BOUNDS = 500, 1e8, (1000, 2000)
+FIRST_SAMPLES, BUDGET_ENTRIES, BUDGET_BOUNDS = 500, 1e8, (750, 2000)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def fit_network(
         The length and number of the chains, their random seed, and whether to show their progress.
     max_samples
         Without `num_samples`, each chain takes 500 draws, and goes on to this many until the fit converges.
-        The default is 2,000 for a small network, and falls to 1,000 for a large one.
+        The default is 2,000 for a small network, and falls to 750 for a large one.
     checkpoint
         A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
     """

@@ -19,7 +19,7 @@ from bdfpjax.fit.network_model import NetworkModel
 from bdfpjax.fit.network_prediction import Pairs, as_pairs, as_square, link_probabilities
 from bdfpjax.fit.pointwise import OneDraw, gather
 from bdfpjax.fit.sampling import Run
-from bdfpjax.inputs.networks import DIMS, labelled_network
+from bdfpjax.inputs.networks import DIMS, as_network, labelled_network
 from bdfpjax.network.likelihood import SigmoidNetwork
 from bdfpjax.network.links import check_symmetric
 
@@ -74,6 +74,8 @@ class NetworkFit(AllocationFit):
 
         An undirected pair counts once.
         """
+        if isinstance(y_new, pd.DataFrame):  # a node that an edge list leaves out has no links
+            y_new = as_network(y_new, directed=self.directed, nodes=list(self._coords["source"]))
         y_new, numbers = self._read_new(y_new, labelled_network(y_new, self.directed), times)
         links, shape = read_links("y_new", y_new), (len(numbers), *self._shape[1:])
         if links.shape != shape:
