@@ -13,6 +13,7 @@ from bdfpjax.cli import main
 from bdfpjax.cli.network_files import read_network
 from bdfpjax.cli.parser import COMMANDS, build_parser
 from bdfpjax.fit.markov_run import MarkovRun
+from bdfpjax.output import markov_plots
 from benchmarks.panels import FOLDER
 
 MANUAL = (Path(__file__).parent.parent / "docs/command_line.md").read_text(encoding="utf-8")
@@ -42,7 +43,8 @@ def test_every_data_set_has_a_command_and_two_formats_agree(capsys):
 @pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize("words", DOCUMENTED[1:], ids=lambda words: words[1].split("/")[0])
-def test_each_data_set_goes_from_file_to_report(words, tmp_path):
+def test_each_data_set_goes_from_file_to_report(words, tmp_path, monkeypatch):
+    monkeypatch.setattr(markov_plots, "NUM_LAGS", 2)  # each lag can compile again
     assert main([*with_files(words), *SHORT, "--out", str(tmp_path)]) == 0
     assert (tmp_path / "report.html").stat().st_size > 50_000 and len(pd.read_csv(tmp_path / "summary.csv")) >= 3
 
