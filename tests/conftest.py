@@ -1,8 +1,26 @@
+import jax
 import numpyro
+import pytest
 from hypothesis import settings
+
+from bdfpjax.numerics.memory import make_room_for_code
 
 # For chain_method="parallel". It has to come before JAX starts.
 numpyro.set_host_device_count(2)
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def room_for_code(request):
+    yield
+    if request.node.get_closest_marker("slow"):
+        make_room_for_code()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fresh_caches():
+    """So that `make_room_for_code` does not strike in the middle of a test that counts compilations."""
+    yield
+    jax.clear_caches()

@@ -1,5 +1,7 @@
 """The random generator and the draws built on it."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
+from bdfpjax.numerics import memory
 from bdfpjax.numerics.keys import fast_key, threefry
 
 
@@ -24,3 +27,17 @@ def test_derived_keys_give_unrelated_uniforms(x64):
         draws = np.array([jax.random.uniform(each, (20_000,)) for each in keys])
     assert stats.kstest(draws.ravel(), "uniform").pvalue > 1e-4
     assert np.abs(np.corrcoef(draws) - np.eye(len(keys))).max() < 4.5 / np.sqrt(20_000)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="the limit on mappings is Linux's")
+def test_compiled_programs_are_forgotten_before_mappings_run_out(monkeypatch):
+    def count():
+        return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+    program = jax.jit(lambda x: x.cumsum() @ x)
+    for size in range(2, 22):
+        program(np.ones(size))
+    before = count()
+    monkeypatch.setattr(memory, "MAPPED_SHARE", 0)
+    memory.make_room_for_code()
+    assert count() < before - 20

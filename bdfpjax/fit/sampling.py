@@ -16,6 +16,7 @@ from bdfpjax.fit import storage
 from bdfpjax.fit.arguments import as_count
 from bdfpjax.fit.convergence import Convergence, ConvergenceWarning, stranded_chain
 from bdfpjax.infer.threads import Task, run_side_by_side
+from bdfpjax.numerics.memory import make_room_for_code
 
 Path: TypeAlias = str | os.PathLike[str]
 # Each round of a fit that has not converged takes its draws to this multiple.
@@ -178,6 +179,7 @@ class Run:
 
     def _round(self) -> None:
         """Take the chains to the draws that are wanted, and decide what comes next."""
+        make_room_for_code()
         schedule, size = self.schedule, self.schedule.num_chains
         first, most = self.job.budget()
         most = schedule.num_samples or schedule.max_samples or most
