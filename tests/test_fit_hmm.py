@@ -81,6 +81,13 @@ def test_a_series_keeps_its_name_and_dates(fit):
 
 
 @slow
+def test_a_long_series_does_not_start_in_every_state():
+    y = np.arange(600_000) // 500 % 2 + 0.2 * np.random.default_rng(0).normal(size=600_000)
+    fit = quick_fit(y, num_warmup=40, num_samples=10, num_chains=1)
+    assert fit.truncation == 20 and fit.idata.posterior.num_states.median() <= 4
+
+
+@slow
 def test_cost_and_storage_follow_the_total_length():
     """Traced and not run: one sequence of a million steps among 500 of a hundred, against one as long as them all."""
 

@@ -4,6 +4,7 @@ A sweep opens the block, which draws the path and integrates out J. NUTS then mo
 with the model's other sites, and closing the block draws whatever was integrated out.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +34,8 @@ SETTLING_SWEEPS, SEARCH_SHARE, SEARCH_ATTEMPTS = 3, 0.6, 2
 REWHITEN_EVERY = 25
 # At the start, an edge's log weight for each of its ends that is not the first state.
 STARTING_BIAS = -12.0
+# In a long series it is lower, so that the first path visits each other state only this often.
+STARTING_VISITS = 0.08
 
 
 class MarkovState(NamedTuple):
@@ -146,7 +149,8 @@ class MarkovBlock:
             return {self.weights: jnp.append(jnp.zeros(edges.num_states), jnp.arcsinh(log_counts))}
         if self.emissions is None:
             return {self.weights: jnp.zeros_like(trace[self.weights]["value"])}
-        log_weights = jnp.where(jnp.arange(edges.num_states) > 0, STARTING_BIAS, 0)
+        bias = min(STARTING_BIAS, math.log(STARTING_VISITS / trace[self.likelihood]["fn"].sequences.num_steps))
+        log_weights = jnp.where(jnp.arange(edges.num_states) > 0, bias, 0)
         packed = jnp.arcsinh(jnp.append(log_weights, log_weights[edges.pairs].sum(0)))
         return {self.weights: packed, self.emissions: jnp.zeros_like(trace[self.emissions]["value"])}
 
