@@ -43,6 +43,7 @@ def test_every_data_set_has_a_command_and_two_formats_agree(capsys):
 @pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize("words", DOCUMENTED[1:], ids=lambda words: words[1].split("/")[0])
+@pytest.mark.end_to_end
 def test_each_data_set_goes_from_file_to_report(words, tmp_path, monkeypatch):
     monkeypatch.setattr(markov_plots, "NUM_LAGS", 2)  # each lag can compile again
     assert main([*with_files(words), *SHORT, "--out", str(tmp_path)]) == 0

@@ -254,6 +254,7 @@ def test_planted_panels_under_default_settings():
 @slow
 @pytest.mark.skipif(not panels.FOLDER.is_dir(), reason="BDFPJAX_DATA does not name the data folder")
 @pytest.mark.parametrize("name", ["circadian_liver", "yeast_cdc15", "chipseq_five_cells"])
+@pytest.mark.end_to_end
 def test_real_panels_beat_other_tools(name):
     y, times = panels.PANELS[name]()
     options = {"num_chains": 2, "num_samples": 300, "progress_bar": False}

@@ -176,6 +176,7 @@ def test_planted_states_are_found_by_every_chain(emission, num_states):
 @pytest.mark.parametrize(
     ("name", "by_bic"), [("ion_channel", 0.364), ("rnase_h_force", -0.426), ("chipseq_chr21", -5.333)]
 )
+@pytest.mark.end_to_end
 def test_real_sequences_score_as_well_as_hmmlearn(name, by_bic):
     y, emission = sequences.REAL[name]()
     train, test = sequences.split(y)

@@ -169,7 +169,7 @@ def test_link_probabilities_match_importance_sampling(prior, preset, monkeypatch
 
 
 @slow
-@pytest.mark.parametrize("seed", [11, 12])
+@pytest.mark.parametrize("seed", [11, pytest.param(12, marks=pytest.mark.end_to_end)])
 def test_every_chain_recovers_planted_groups_under_default_settings(seed):
     planted = bd.planted_network(seed)
     found = bd.fit_network(planted.y, progress_bar=False).features()
@@ -185,6 +185,7 @@ def test_every_chain_recovers_planted_groups_under_default_settings(seed):
     ("name", "regression", "options"),
     [("vandebunt", 0.239, {}), ("enron", 0.0280, {"num_chains": 2, "num_samples": 300})],
 )
+@pytest.mark.end_to_end
 def test_real_networks_beat_logistic_regression(name, regression, options):
     y, times = networks.NETWORKS[name]()
     hidden = networks.hidden_pairs(y)

@@ -26,12 +26,14 @@ def test_readme():
 
 
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_the_page_on_feature_models():
     names = run_examples("docs/feature_models.md")
     assert abs(names["signal"] - names["panel"].signal).mean() < 0.1
 
 
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_the_pages_on_markov_models():
     names = run_examples("docs/fit_markov.md")
     assert 5 < names["opening"].median() < 15 and (names["hmm"].states() == names["level"]).mean() > 0.99
@@ -39,6 +41,7 @@ def test_the_pages_on_markov_models():
 
 
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_the_pages_on_networks():
     assert run_examples("docs/fit_network.md")["groups"].sizes["feature"] == 3
     draws = run_examples("docs/network_models.md")["mcmc"].get_samples()
@@ -46,6 +49,7 @@ def test_the_pages_on_networks():
 
 
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_the_pages_on_inputs_results_and_saving(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_examples("docs/inputs.md")["y"].shape == (2, 2, 1)

@@ -143,6 +143,7 @@ else:
 
 
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_twenty_kills_leave_checkpoints_that_resume_to_the_same_draws(tmp_path):
     rng, path, counts = np.random.default_rng(0), tmp_path / "fit.nc", []
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
