@@ -1,6 +1,7 @@
 """How a fit decides that its chains have run for long enough, and what Ctrl-C leaves."""
 
 import _thread
+import signal
 import time
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -84,7 +85,10 @@ def test_a_chain_in_any_other_mode_uses_up_the_budget_and_is_reported(log_densit
 
 
 @pytest.mark.filterwarnings("ignore::bdfpjax.ConvergenceWarning")
-def test_ctrl_c_keeps_the_draws_so_far():
+def test_ctrl_c_keeps_the_draws_so_far(request):
+    # A process that was started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     with pytest.warns(UserWarning, match="Interrupted after"):
         fit = sample([(0, 0)] * 2, 400, interrupt_at=70)
     assert 30 <= fit.x.shape[1] < 400 and not fit.run.finished
