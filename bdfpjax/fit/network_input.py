@@ -12,7 +12,7 @@ from bdfpjax.fit.arguments import Hyperparameter, as_array, as_hyperparameter, l
 from bdfpjax.fit.feature_options import FeatureOptions
 from bdfpjax.fit.network_model import SOCIABILITY_SCALES, TIE_SCALES, NetworkData, NetworkModel
 from bdfpjax.fit.timeline import Timeline
-from bdfpjax.inputs.labels import Labels, time_first, times_of
+from bdfpjax.inputs.labels import Labels, unlabel
 from bdfpjax.inputs.networks import densely, labelled_network
 from bdfpjax.inputs.numbers import as_floats, check_memory, shape_of
 from bdfpjax.network.links import check_links, check_symmetric, one_way
@@ -56,11 +56,9 @@ class NetworkInput:
 
     @classmethod
     def read(cls, y: Any, times: Any, directed: bool | None, stationary: bool, num_chains: int) -> "NetworkInput":
-        labels, time_unit = Labels(), ""
-        if (labelled := labelled_network(y, directed)) is not None:
-            labels, y = Labels.of("y", labelled), time_first(labelled)
-            times, time_unit = times_of(y, times)
-            directed = y.attrs.get("directed") if directed is None else directed
+        y, labels, times, time_unit = unlabel(y, labelled := labelled_network(y, directed), times)
+        if directed is None and labelled is not None:
+            directed = labelled.attrs.get("directed")
         num_bytes = np.prod(shape_of(y), dtype=float) * (ENTRY_BYTES + CHAIN_ENTRY_BYTES * num_chains)
         check_memory(f"{num_chains} chains on y of shape {shape_of(y)}", num_bytes, "Use fewer chains, nodes or times.")
         links = read_links("y", y)

@@ -12,7 +12,7 @@ from bdfpjax.fit.arguments import Hyperparameter, as_array, as_hyperparameter, l
 from bdfpjax.fit.feature_options import FeatureOptions
 from bdfpjax.fit.panel_model import PanelData
 from bdfpjax.fit.timeline import Timeline
-from bdfpjax.inputs.labels import Labels, time_first, times_of
+from bdfpjax.inputs.labels import Labels, unlabel
 from bdfpjax.inputs.numbers import as_numbers, check_memory, shape_of
 from bdfpjax.inputs.panels import labelled_panel
 
@@ -50,10 +50,7 @@ class PanelInput:
 
     @classmethod
     def read(cls, y: Any, times: Any, centred: bool, stationary: bool, num_chains: int) -> "PanelInput":
-        labels, time_unit = Labels(), ""
-        if (labelled := labelled_panel(y)) is not None:
-            labels, y = Labels.of("y", labelled), time_first(labelled)
-            times, time_unit = times_of(y, times)
+        y, labels, times, time_unit = unlabel(y, labelled_panel(y), times)
         num_bytes = np.prod(shape_of(y), dtype=float) * (ENTRY_BYTES + CHAIN_ENTRY_BYTES * num_chains)
         check_memory(
             f"{num_chains} chains on y of shape {shape_of(y)}", num_bytes, "Use fewer chains, objects or times."

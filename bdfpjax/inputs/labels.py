@@ -85,3 +85,10 @@ def times_of(array: xr.DataArray, times: Any) -> tuple[Any, str]:
     if times is None and array.dims[0] in array.coords:
         times = array[array.dims[0]]
     return times, str(getattr(times, "attrs", {}).get("units", ""))
+
+
+def unlabel(y: Any, labelled: xr.DataArray | None, times: Any) -> tuple[Any, Labels, Any, str]:
+    """`y` with time first, its labels, its times and their unit. `labelled` is None if `y` is a plain array."""
+    if labelled is None:
+        return y, Labels(), times, ""
+    return time_first(labelled), Labels.of("y", labelled), *times_of(time_first(labelled), times)
