@@ -153,7 +153,8 @@ def test_ties(directed):
         return each | {"fit": law(state, scales).log_prob(y)}
 
     scores, moved = z_scores(draw, step, statistics)
-    assert min(moved.values()) > 0.9 and np.abs(list(scores.values())).max() < Z_LIMIT, scores
+    assert min(moved.values()) > 0.9
+    assert np.abs(list(scores.values())).max() < Z_LIMIT, f"drift: {scores}"
 
 
 @pytest.mark.parametrize("directed", [False, pytest.param(True, marks=slow)])
@@ -179,6 +180,14 @@ def test_complement_group(directed):
     scores, moved = z_scores(draw, lambda key, values: network_model.complement_group(key, bound, values), statistics)
     assert moved["logits"] == 0
     assert_invariant(scores, moved)
+
+
+@slow
+@pytest.mark.parametrize(("module", "check"), [(ties, test_ties), (network_model, test_complement_group)])
+def test_a_wrong_ratio_for_ties_or_complements_is_caught(module, check, monkeypatch):
+    monkeypatch.setattr(module, "accepts", lambda uniform, log_ratio: jnp.log(uniform) < log_ratio / 2)
+    with pytest.raises(AssertionError, match=r"drift: |'count': "):
+        check(directed=False)
 
 
 def latent_values(trace):
