@@ -34,6 +34,7 @@ from bdfpjax.markov.priors import HDP, SHGP
 from bdfpjax.markov.transitions import Transitions
 from bdfpjax.network.laplace import LaplaceSigmoidNetwork
 from bdfpjax.network.likelihood import SigmoidNetwork
+from bdfpjax.numerics.hardware import gpu_algorithms
 from bdfpjax.numerics.polya_gamma import polya_gamma
 from bdfpjax.simulate import planted_network, planted_panel
 
@@ -78,6 +79,7 @@ __all__ = [
     "fit_features",
     "fit_hmm",
     "fit_network",
+    "gpu_algorithms",
     "jump_process_log_density",
     "load",
     "planted_network",

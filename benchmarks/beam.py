@@ -30,6 +30,10 @@ class Poisson:
     def log_density(y, rate):
         return y * jnp.log(rate) - rate - jax.lax.lgamma(y + 1)
 
+    @staticmethod
+    def table(y, rate):
+        return jnp.nan_to_num(y) @ jnp.log(rate).T - ~jnp.isnan(y) @ rate.T
+
 
 class Gaussian:
     """Means and variances are normal-inverse-gamma(0, 1, 1, 1)."""
@@ -44,6 +48,10 @@ class Gaussian:
     @staticmethod
     def log_density(y, mean, scale):
         return jax.scipy.stats.norm.logpdf(y, mean, scale)
+
+    @staticmethod
+    def table(y, mean, scale):
+        return jnp.nansum(Gaussian.log_density(y[:, None], mean, scale), 2)
 
 
 class State(NamedTuple):
@@ -102,30 +110,31 @@ def _extend(rng, state, rows, smallest):
 
 
 @jax.jit(static_argnums=0)
-def _draw_path(family, y, emissions, rows, slices, uniforms):
+def _draw_path(family, y, emissions, rows, slices, waits):
     """Forward filtering and backward sampling over the transitions that pass each step's slice."""
-    table = jnp.where(jnp.isnan(y)[:, None], 0, family.log_density(y[:, None], **emissions)).sum(2)
+    table, into = family.table(y, **emissions), rows[1:].T
 
     def weigh(reach, log_likelihoods):
-        log_joint = jnp.log(reach) + log_likelihoods
-        return jnp.exp(log_joint - log_joint.max())
+        possible = jnp.where(reach > 0, log_likelihoods, -jnp.inf)
+        joint = reach * jnp.exp(possible - possible.max())
+        return joint / joint.sum()
 
     def forward(filtered, step):
-        filtered = weigh(jnp.dot((rows[1:].T > step[0]).astype(float), filtered), step[1])
+        filtered = weigh(jnp.dot(jnp.where(into > step[0], 1.0, 0), filtered), step[1])
         return filtered, filtered
 
-    def pick(weights, uniform):
-        bounds = jnp.cumsum(weights)
-        return (bounds <= uniform * bounds[-1]).sum()
+    def pick(weights, waits):
+        """The winner of a race of exponential times."""
+        return jnp.argmax(weights / waits)
 
     def backward(following, step):
-        state = pick(step[0] * (rows[1:, following] > step[1]), step[2])
+        state = pick(step[0] * (into[following] > step[1]), step[2])
         return state, state
 
     first = weigh(rows[0] > slices[0], table[0])
     last, later = jax.lax.scan(forward, first, (slices[1:], table[1:]))
-    filtered, end = jnp.vstack([first, later]), pick(last, uniforms[-1])
-    return jnp.append(jax.lax.scan(backward, end, (filtered[:-1], slices[1:], uniforms[:-1]), reverse=True)[1], end)
+    filtered, end = jnp.vstack([first, later]), pick(last, waits[-1])
+    return jnp.append(jax.lax.scan(backward, end, (filtered[:-1], slices[1:], waits[:-1]), reverse=True)[1], end)
 
 
 def sweep(rng, family, y, state, learn=True):
@@ -141,7 +150,7 @@ def sweep(rng, family, y, state, learn=True):
     spare = -size % GRAIN
     emissions, rows = family.draw(rng, y, state.path, size + spare), np.pad(rows[:, :-1], (0, spare))
     with jax.enable_x64():
-        path = np.asarray(_draw_path(family, y, emissions, rows, slices, rng.random(len(y))))
+        path = np.asarray(_draw_path(family, y, emissions, rows, slices, rng.exponential(size=(len(y), size + spare))))
     used, path = np.unique(path, return_inverse=True)
     draw = Draw(rows[0, used], rows[used + 1][:, used], {name: each[used] for name, each in emissions.items()})
     return state._replace(path=path, weights=np.append(weights[used], np.delete(weights, used).sum())), draw

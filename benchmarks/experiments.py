@@ -1,4 +1,4 @@
-"""The papers' five experiments: `python -m benchmarks.experiments [NAME ...]`. docs/experiments.md has the protocols."""
+"""The papers' five experiments: `python -m benchmarks.experiments [NAME ...]`. See docs/experiments.md."""
 
 import argparse
 import json
@@ -26,7 +26,7 @@ class Experiment(NamedTuple):
     """From a random generator to the times, the training data and the test data, each NaN where the other is not."""
     repeats: int
     models: dict
-    """Each goes from the split and a seed to predictions, and a function that sums their log likelihood on some data."""
+    """Each goes from the split and a seed to predictions, and a function that sums the log likelihood of some data."""
 
 
 def _apart(y, hidden):
@@ -70,7 +70,7 @@ def split_current(rng):
 
 
 def feature_models(fit, independent, truncation, num_warmup, num_samples):
-    def run(times, train, seed, **options):
+    def run(times, train, _, seed, **options):
         length = {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": 1}
         result = fit(train, times, seed=seed, progress_bar=False, **length, **options)
         # A network's score counts each pair once, and its arrays hold each twice.
@@ -87,9 +87,6 @@ def feature_models(fit, independent, truncation, num_warmup, num_samples):
 def _by_entry(family, draw, train, y):
     """Given one draw and the training data: each entry's mean, and the log density of that entry of `y`."""
 
-    def log_densities(y):
-        return jnp.where(jnp.isnan(y)[:, None], 0, family.log_density(y[:, None], **draw.emissions))
-
     def predictions(matrix, start, likelihoods, reverse):
         def step(law, likelihood):
             following = (law * likelihood) @ matrix
@@ -97,15 +94,16 @@ def _by_entry(family, draw, train, y):
 
         return jax.lax.scan(step, start, likelihoods, reverse=reverse)[1]
 
-    likelihoods, matrix = jax.nn.softmax(log_densities(train).sum(2)), draw.matrix + 1e-100
+    likelihoods, matrix = jax.nn.softmax(family.table(train, **draw.emissions)), draw.matrix + 1e-100
     weights = predictions(matrix, draw.initial + 1e-100, likelihoods, False) * likelihoods
     weights *= predictions(matrix.T, jnp.ones(len(matrix)), likelihoods, True)
     weights /= weights.sum(1, keepdims=True)
+    log_densities = family.log_density(y[:, None], **draw.emissions)
     means = draw.emissions["rate" if family is beam.Poisson else "mean"]
-    return weights @ means, jax.nn.logsumexp(log_densities(y) + jnp.log(weights)[..., None], 1)
+    return weights @ means, jax.nn.logsumexp(log_densities + jnp.log(weights)[..., None], 1)
 
 
-def _averaged(family, draws, train):
+def _averaged(family, draws, train, test):
     """All the hidden Markov models are scored by this one function, from the states that each draw uses."""
 
     def padded(draw):
@@ -114,26 +112,26 @@ def _averaged(family, draws, train):
         matrix = draw.matrix / np.maximum(draw.matrix.sum(1, keepdims=True), 1e-300)
         return beam.Draw(np.pad(draw.initial, (0, spare)), np.pad(matrix, (0, spare)), emissions)
 
-    def each(y, part):
-        with jax.enable_x64():
-            return [np.asarray(_by_entry(family, padded(draw), train, y)[part]) for draw in kept]
-
-    kept = draws[:: max(len(draws) // SCORED_DRAWS, 1)]
-    return np.mean(each(train, 0), 0), lambda y: (logsumexp(each(y, 1), 0) - np.log(len(kept)))[~np.isnan(y)].sum()
+    kept, whole = draws[:: max(len(draws) // SCORED_DRAWS, 1)], np.fmax(train, test)
+    with jax.enable_x64():
+        means, terms = zip(
+            *(jax.device_get(_by_entry(family, padded(each), train, whole)) for each in kept), strict=True
+        )
+    return np.mean(means, 0), lambda y: (logsumexp(terms, 0) - np.log(len(kept)))[~np.isnan(y)].sum()
 
 
 def hidden_models(emission, family, truncation, num_warmup=700, num_samples=300):
-    def ours(_, train, seed, **options):
+    def ours(_, train, test, seed, **options):
         length = {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": 1}
         fit = bd.fit_hmm(train, emission, seed=seed, progress_bar=False, **length, **options)
         emissions, draws = fit.emissions(), []
         for number, (used, matrix) in enumerate(zip(fit.used().values[0], fit.transition_matrix()[0], strict=True)):
             own = {name: each.values[0, number, used] for name, each in emissions.items()}
             draws.append(beam.Draw(np.full(used.sum(), 1 / used.sum()), matrix.values[used][:, used], own))
-        return _averaged(family, draws, train)
+        return _averaged(family, draws, train, test)
 
-    def infinite(_, train, seed):
-        return _averaged(family, beam.sample(family, train, truncation, num_warmup, num_samples, seed), train)
+    def infinite(_, train, test, seed):
+        return _averaged(family, beam.sample(family, train, truncation, num_warmup, num_samples, seed), train, test)
 
     return {
         "SHGP, paper's preset": partial(ours, preset="paper", truncation=truncation),
@@ -156,7 +154,7 @@ def measure(experiment, model, repeat):
     """The `MEASURES` of one run. Every model sees the same split in the same repeat."""
     times, *parts = experiment.split(np.random.default_rng(repeat))
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        predicted, log_likelihood = experiment.models[model](times, parts[0], repeat)
+        predicted, log_likelihood = experiment.models[model](times, *parts, repeat)
     errors = [np.sqrt(np.nanmean((predicted - each) ** 2)) for each in parts]
     return [*map(float, errors), *(float(log_likelihood(each) / np.isfinite(each).sum()) for each in parts)]
 

@@ -3,6 +3,7 @@ import numpyro
 import pytest
 from hypothesis import settings
 
+from bdfpjax import gpu_algorithms
 from bdfpjax.numerics.memory import make_room_for_code
 
 # For chain_method="parallel". It has to come before JAX starts.
@@ -10,6 +11,13 @@ numpyro.set_host_device_count(2)
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def algorithms(request):
+    """Each kind in turn, on whatever hardware there is."""
+    with gpu_algorithms(request.param == "gpu"):
+        yield
 
 
 @pytest.fixture(autouse=True)

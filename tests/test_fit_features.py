@@ -12,6 +12,7 @@ import bdfpjax as bd
 from bdfpjax.fit import convergence, feature_chain, panel_chain, panel_model
 from bdfpjax.fit.arguments import log_normal_prior
 from benchmarks import panels, recovery
+from benchmarks.compiling import compilations
 from tests import oracle
 from tests.results import awkward_names, check_export, check_in_browser, check_pointwise, check_saving
 
@@ -82,12 +83,11 @@ def test_intervals_and_scores_are_calibrated(fit):
 
 
 def test_the_same_seed_gives_the_same_fit_and_new_masks_compile_nothing(fit):
-    steps = panel_model.PanelModel.move_features, panel_model.move_baselines, panel_model.move_trends
-    before = [step._cache_size() for step in steps]
-    np.testing.assert_array_equal(quick_fit(PANEL.y).predict(), fit.predict())
-    other = quick_fit(np.ma.masked_where(np.random.default_rng(0).random(PANEL.y.shape) < 0.1, PANEL.y), seed=1)
-    assert rmse(other.predict(), PANEL.signal) < 0.15
-    assert [step._cache_size() for step in steps] == before
+    with compilations() as compiled:
+        same = quick_fit(PANEL.y)
+        other = quick_fit(np.ma.masked_where(np.random.default_rng(0).random(PANEL.y.shape) < 0.1, PANEL.y), seed=1)
+    np.testing.assert_array_equal(same.predict(), fit.predict())
+    assert rmse(other.predict(), PANEL.signal) < 0.15 and compiled.programs == []
 
 
 def test_units_levels_and_the_order_of_times_do_not_matter():
@@ -179,7 +179,7 @@ def test_names_units_and_dates_carry_through(tmp_path):
     assert (
         predicted.dims == y.dims and predicted.units == found.loading.units == "mM" and (predicted.day == y.day).all()
     )
-    assert list(found.object) == names and list(fit.idata.posterior["variable"]) == coords["assay"]
+    assert list(found.object) == names and list(fit.idata.posterior["channel"]) == coords["assay"]
     assert rmse(predicted.values.swapaxes(0, 1), PANEL.signal) < 0.1 and fit.lifetimes().lifetime.units == "days"
     assert fit.predict(["2024-04-01"]).day == np.datetime64("2024-04-01") and fit.lifetimes().birth.dtype.kind == "M"
     assert fit.score(y[::-1].T) == fit.score(y)

@@ -9,6 +9,7 @@ from scipy import special
 import bdfpjax as bd
 from bdfpjax.fit import feature_chain, network_model
 from benchmarks import networks
+from benchmarks.compiling import compilations
 from tests import oracle
 from tests.results import awkward_names, check_export, check_pointwise, check_saving
 
@@ -55,9 +56,10 @@ def test_new_times_lie_between_their_neighbours_and_forget_the_groups(fit):
 def test_junk_on_the_diagonal_one_triangle_and_the_order_of_times_change_nothing(fit):
     y, order = np.where(np.tri(50), Y, np.nan), np.array([3, 0, 5, 1, 2, 4])
     y[:, np.eye(50, dtype=bool)] = 9
-    before = network_model.NetworkModel.sweep._cache_size()
-    np.testing.assert_array_equal(quick_fit(y[order], order).predict(), fit.predict()[order])
-    assert network_model.NetworkModel.sweep._cache_size() == before
+    with compilations() as compiled:
+        again = quick_fit(y[order], order)
+    np.testing.assert_array_equal(again.predict(), fit.predict()[order])
+    assert compiled.programs == []
 
 
 def test_saving_resuming_exporting_and_loo(fit, tmp_path):

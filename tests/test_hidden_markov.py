@@ -35,7 +35,7 @@ value_and_slopes = jax.jit(jax.value_and_grad(messages.log_likelihood, (0, 1)))
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_likelihood_gradient_and_best_path(name):
+def test_likelihood_gradient_and_best_path(name, algorithms):
     law, table = problem(name)
     every, chances, expected = enumerate_paths(law.initial, law.matrix, table, STARTS)
     value, (by_law, by_table) = value_and_slopes(law, table, STARTS)
@@ -67,7 +67,7 @@ def block_draws(law, table, first):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.parametrize("in_blocks", [False, True])
-def test_path_draws(name, in_blocks):
+def test_path_draws(name, in_blocks, algorithms):
     law, table = problem(name)
     every, chances, _ = enumerate_paths(law.initial, law.matrix, table, STARTS)
     first = every[np.random.default_rng(1).choice(len(every), 20_000, p=chances)].astype("i4")
@@ -174,7 +174,7 @@ def test_padding_is_never_read_and_sequences_are_independent():
 
 
 @pytest.mark.parametrize("num_steps", [200, pytest.param(2_000_000, marks=pytest.mark.slow)])
-def test_float32_keeps_up_with_float64(num_steps):
+def test_float32_keeps_up_with_float64(num_steps, algorithms):
     rng = np.random.default_rng(0)
     packed = np.concatenate([rng.normal(size=(3, 6)), np.full((3, 6), np.log(0.03))], 1).astype("f4")
     y = (packed[np.arange(num_steps) // 20 % 3, :6] + 0.03 * rng.normal(size=(num_steps, 6))).astype("f4")

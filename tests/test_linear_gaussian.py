@@ -122,6 +122,27 @@ def test_float32_scores_for_moves_match_the_marginal_likelihood(noise_scale):
         assert evidence(rows) - evidence(whole) == pytest.approx(expected - exact[0], abs=0.03, rel=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(23, 30, 2), (40, 600, 10)], ids=["whole", "in blocks"])
+def test_the_running_residual_follows_changes_to_the_features(shape):
+    rng, y = np.random.default_rng(0), bd.planted_panel(0, shape).y
+    features = bd.Features.from_spans([0, 5, 0], [shape[0], 7, 0], rng.random((3, shape[1])) < 0.3, shape[0])
+    likelihood = bd.LinearGaussian(features, 0.5, level_scale=1.0)
+    scores, memory = begin_sweep(jax.random.key(0), likelihood, y, features, jnp.zeros((3, shape[2])))
+
+    @jax.jit
+    def settle(memory, features, slots, rows):
+        return scores.focus(memory, features, slots).settle(rows, jnp.full((2, shape[2]), 0.3))
+
+    for _ in range(20):
+        slots, (start, stop) = rng.permutation(4)[:2], np.sort(rng.integers(0, shape[0] + 1, (2, 2)), 0)
+        rows = bd.Features.from_spans(start, stop * (slots < 3), rng.random((2, shape[1])) < 0.3, shape[0])
+        memory, features = settle(memory, features, slots, rows), features.put(slots, rows)
+    residual = np.nan_to_num(y - features.combine(memory.loadings)).swapaxes(1, 2)
+    kept = memory.running_residual.at(jnp.arange(shape[0] + 1), scores.noise.running_weight)
+    np.testing.assert_allclose(kept[1:], np.cumsum(scores.noise.weigh(residual), 0), atol=2e-3)
+    assert (memory.running_residual.by_block is None) == (shape[1] < 100)
+
+
 def test_the_distribution_is_a_pytree():
     likelihood = bd.LinearGaussian(FEATURES, **CASES["levels"])
     assert jax.jit(lambda own: own.log_prob(Y))(likelihood) == pytest.approx(dense_log_prob(CASES["levels"]), rel=1e-5)

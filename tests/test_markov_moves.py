@@ -167,6 +167,12 @@ def test_splits_and_merges(family, prior, tabulated):
 
 
 @slow
+def test_splits_and_merges_in_parallel_over_time():
+    with bd.gpu_algorithms():
+        assert_invariant(*run_hidden("gaussian", "shgp"), "states")
+
+
+@slow
 @pytest.mark.parametrize(
     ("target", "wrong"),
     [

@@ -170,6 +170,12 @@ def test_refinement(move, likelihood, prior, monkeypatch):
 
 
 @slow
+def test_a_residual_kept_in_blocks_of_time(monkeypatch):
+    monkeypatch.setattr("bdfpjax.features.running_residual.MIN_BLOCKED_ENTRIES", 0)
+    assert_invariant(*run(refining, "gaussian"))
+
+
+@slow
 def test_loadings_drawn_in_blocks(monkeypatch):
     monkeypatch.setattr(gaussian_scores, "JOINT_DRAW_SIZE", 2)
     assert_invariant(*run(refining, "gaussian"))

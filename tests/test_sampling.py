@@ -33,6 +33,7 @@ class ToyChain:
             _thread.interrupt_main()
         time.sleep(0.01 * (self.interrupt_at >= 0))
         self.num_draws += 1
+        yield 0
         return 1
 
     def result(self, count):
@@ -42,7 +43,7 @@ class ToyChain:
 class ToyJob(Job):
     """Chains of independent draws, made in turn with each (mean, mean log density) of `modes`."""
 
-    x64, data = False, SimpleNamespace(hyperparameters={})
+    x64, data = False, SimpleNamespace(hyperparameters={}, y=None)
 
     def __init__(self, modes, interrupt_at):
         self.modes, self.interrupt_at = iter(modes), iter([interrupt_at] + [10**6 * np.sign(interrupt_at)] * 9)

@@ -128,7 +128,7 @@ markov_run.ENTRIES_PER_CALL, threads.TURN_SECONDS = 1, 0.001
 advance, path = markov_run.MarkovRun.advance, sys.argv[1]
 
 def announced(chain, count):
-    done = advance(chain, count)
+    done = yield from advance(chain, count)
     print(flush=True)
     time.sleep(0.01)
     return done

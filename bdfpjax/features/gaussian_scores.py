@@ -9,14 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.features.linear_gaussian import (
-    LinearGaussian,
-    PanelNoise,
-    objects_last,
-    rounding_share,
-    running_sum,
-    solve_loadings,
-)
+from bdfpjax.features.linear_gaussian import LinearGaussian, PanelNoise, objects_last, rounding_share, solve_loadings
+from bdfpjax.features.running_residual import Effect, RunningResidual
 from bdfpjax.features.scores import each_span
 from bdfpjax.numerics.draws import open_uniform, to_normal
 from bdfpjax.numerics.fusion import materialise
@@ -29,8 +23,7 @@ MAX_PLAIN_STRENGTH = 2e5
 
 class GaussianMemory(NamedTuple):
     loadings: Float[Array, "slot variable"]
-    running_residual: Float[Array, "boundary variable object"]
-    """The running sum of precision · residual."""
+    running_residual: RunningResidual
 
 
 @dataclass(frozen=True)
@@ -51,7 +44,7 @@ class GaussianScores:
 
     def focus(self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]) -> "_GaussianFocus":
         held = features.take(slots)
-        effect = _Effect.of(self.noise, held, memory.loadings[slots])
+        effect = Effect.of(self.noise, held, memory.loadings[slots])
         is_strong = (effect.height**2 * (effect.high - effect.low)).sum() > MAX_PLAIN_STRENGTH
         return _GaussianFocus(self, memory, slots, held, effect, is_strong)
 
@@ -73,7 +66,7 @@ def begin_sweep(
     residual = centred - objects_last(features.combine(loadings.at[slots].set(0)))
     drawn = solve_loadings(block, noise, residual, scale, to_normal(uniforms[1:, :size]))[0]
     residual -= objects_last(block.combine(drawn))
-    memory = GaussianMemory(loadings.at[slots].set(drawn), running_sum(noise.weigh(residual)))
+    memory = GaussianMemory(loadings.at[slots].set(drawn), RunningResidual.of(noise.weigh(residual)))
     return GaussianScores(noise, scale), memory
 
 
@@ -89,31 +82,6 @@ def _member_sum(
     return jnp.stack([jnp.dot(*each, precision="highest") for each in zip(array, members, strict=True)])
 
 
-class _Effect(NamedTuple):
-    """What some features take from the running residual."""
-
-    low: Float[Array, "row variable object"]
-    high: Float[Array, "row variable object"]
-    absorbed: Float[Array, "row variable object"]
-    height: Float[Array, "row variable object"]
-
-    @classmethod
-    def of(cls, noise: PanelNoise, rows: Features, loadings: Float[Array, "row variable"]) -> "_Effect":
-        low, high = noise.running_weight[rows.start], noise.running_weight[rows.stop]
-        loadings, members = materialise((loadings, rows.members.astype(loadings.dtype)))
-        return materialise(cls(low, high, noise.level_variance * (high - low), loadings[..., None] * members[:, None]))
-
-    def at(
-        self, running_weight: Float[Array, "*boundary variable object"]
-    ) -> Float[Array, "*boundary variable object"]:
-        """The running weight never falls, so clipping it picks out a span."""
-        each = (
-            (jnp.clip(running_weight, low, high) - low - running_weight * absorbed) * height
-            for low, high, absorbed, height in zip(*self, strict=True)
-        )
-        return reduce(jnp.add, each)
-
-
 @dataclass(frozen=True)
 class _GaussianFocus:
     """Implements `Focus`."""
@@ -122,14 +90,14 @@ class _GaussianFocus:
     memory: GaussianMemory
     slots: Int[Array, " row"]
     held_rows: Features
-    held: _Effect
+    held: Effect
     is_strong: Bool[Array, ""]
 
     def _span_sums(self, start: Int[Array, "*span"], stop: Int[Array, "*span"]) -> tuple[Array, Array]:
         """Over a span: the weight, and the weighted residual with the held features put back."""
         before, after = self.scores.noise.running_weight[start], self.scores.noise.running_weight[stop]
-        residual = self.memory.running_residual[stop] + self.held.at(after)
-        residual -= self.memory.running_residual[start] + self.held.at(before)
+        residual = self.memory.running_residual.at(stop, after) + self.held.at(after)
+        residual -= self.memory.running_residual.at(start, before) + self.held.at(before)
         return after - before, residual
 
     def _information(self, weight: Float[Array, "... variable object"]) -> Float[Array, "... variable object"]:
@@ -184,14 +152,20 @@ class _GaussianFocus:
     def _centred_evidence(self, rows: Features) -> Float[Array, ""]:
         """The same less the held features' fit, from the change in the fitted panel between the spans' ends."""
         noise, (mode, precision) = self.scores.noise, self._loadings(rows, 0.0)
-        new = _Effect.of(noise, rows, mode * self.scores.loading_scale)
+        new = Effect.of(noise, rows, mode * self.scores.loading_scale)
         start, stop = jnp.append(rows.start, self.held_rows.start), jnp.append(rows.stop, self.held_rows.stop)
         edges = jnp.sort(jnp.append(start, stop))
         inside = (start[:, None] <= edges[:-1]) & (edges[1:] <= stop[:, None])
-        change = (inside[..., None, None] * jnp.concatenate([new.height, -self.held.height])[:, None]).sum(0)
-        weighted = jnp.diff(noise.running_weight[edges], axis=0) * change
-        gain = (change * (jnp.diff(self.memory.running_residual[edges], axis=0) - weighted / 2)).sum(0)
-        gain += noise.level_variance * weighted.sum(0) ** 2 / 2
+        heights, inside = [*new.height, *-self.held.height], materialise(inside.astype(mode.dtype))
+        # Written out, the pieces fuse into one pass.
+        weights = [noise.running_weight[edge] for edge in edges]
+        sums = list(map(self.memory.running_residual.at, edges, weights))
+        gain = in_levels = jnp.zeros_like(weights[0])
+        for piece in range(len(edges) - 1):
+            change = reduce(jnp.add, map(jnp.multiply, inside[:, piece], heights))
+            weighted = (weights[piece + 1] - weights[piece]) * change
+            gain, in_levels = gain + change * (sums[piece + 1] - sums[piece] - weighted / 2), in_levels + weighted
+        gain = materialise(gain + noise.level_variance * in_levels**2 / 2)
         return gain.sum() - (mode**2 + jnp.log(precision)).sum() / 2
 
     def log_evidence(self, rows: Features) -> Float[Array, ""]:
@@ -211,6 +185,6 @@ class _GaussianFocus:
 
     def settle(self, rows: Features, uniforms: Float[Array, "row variable"]) -> GaussianMemory:
         drawn = self._loadings(rows, to_normal(uniforms))[0] * self.scores.loading_scale
-        noise = self.scores.noise
-        change = self.held.at(noise.running_weight) - _Effect.of(noise, rows, drawn).at(noise.running_weight)
-        return GaussianMemory(self.memory.loadings.at[self.slots].set(drawn), self.memory.running_residual + change)
+        noise, both = self.scores.noise, jnp.concatenate([rows.packed, self.held_rows.packed])
+        residual = self.memory.running_residual.replaced(noise, self.held, Effect.of(noise, rows, drawn), both.T[:2])
+        return GaussianMemory(self.memory.loadings.at[self.slots].set(drawn), residual)

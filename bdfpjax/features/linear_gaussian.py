@@ -11,8 +11,10 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from bdfpjax.features.allocation import Features
+from bdfpjax.numerics.hardware import map_matrices, uses_gpu_algorithms
 
 LOG_2PI = float(np.log(2 * np.pi))
+MIN_LOOPED_ROW = 1000
 
 
 def objects_last(array: Float[Array, "... object variable"]) -> Float[Array, "... variable object"]:
@@ -22,8 +24,14 @@ def objects_last(array: Float[Array, "... object variable"]) -> Float[Array, "..
 
 def running_sum(array: Float[Array, "time ..."]) -> Float[Array, "boundary ..."]:
     """Sums over time from the start, beginning with zero: a span's sum is then one difference."""
-    # XLA's own cumulative sum is ten times slower on CPU.
-    return jax.lax.associative_scan(jnp.add, jnp.concatenate([jnp.zeros_like(array[:1]), array]))
+    # XLA's own cumulative sum is ten times slower on CPU than either of these.
+    if array[0].size < MIN_LOOPED_ROW or uses_gpu_algorithms():
+        return jax.lax.associative_scan(jnp.add, jnp.concatenate([jnp.zeros_like(array[:1]), array]))
+
+    def add(total: Array, time: Array) -> tuple[Array, Array]:
+        return total + array.at[time].get(mode="clip"), total
+
+    return jax.lax.scan(add, jnp.zeros_like(array[0]), jnp.arange(len(array) + 1))[1]
 
 
 def rounding_share(like: Array) -> float:
@@ -96,8 +104,7 @@ def solve_loadings(
         return solve_triangular(cholesky, whitened, lower=True, trans=1), jnp.log(jnp.diag(cholesky)).sum()
 
     precision = jnp.eye(features.capacity) + scale[:, None, None] ** 2 * noise.gram(features)
-    # One variable at a time: batched LAPACK calls on CPU can deadlock when chains run on several threads.
-    loadings, log_shrinkage = jax.lax.map(
+    loadings, log_shrinkage = map_matrices(
         solve, (precision, scale[:, None] * noise.project(features, residual), normals)
     )
     return loadings.T * scale, log_shrinkage.sum()

@@ -89,7 +89,7 @@ class AllocationFit(Fit):
 
     def _groups(self, draws: dict[str, np.ndarray] | None = None) -> dict[str, xr.Dataset]:
         draws = draws or reported([chain.values for chain in self._chains])
-        return self._labelled_groups(draws, "variable", self._labels.along(2, self._shape[2]))
+        return self._labelled_groups(draws, self._labels.along(2, self._shape[2]))
 
     def _feature_set(self, snapshot: Any) -> FeatureSet:
         raise NotImplementedError

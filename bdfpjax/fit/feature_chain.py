@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bdfpjax.infer.kernel import GibbsNUTSState
+from bdfpjax.infer.threads import Task
 
 # Slots grow well before they fill.
 GROW_AT = 0.8
@@ -39,7 +40,7 @@ class FeatureChain:
     total: Any = 0.0
     grow_by: ClassVar[int]
 
-    def sweep(self) -> dict[str, np.ndarray]:
+    def sweep(self) -> Task[dict[str, np.ndarray]]:
         """Update everything once, and return the hyperparameters and statistics."""
         raise NotImplementedError
 
@@ -72,9 +73,9 @@ class FeatureChain:
     def sweeps_until(self, num_samples: int) -> int:
         return max(self.model.num_warmup - self.num_sweeps, 0) + num_samples - self.num_draws
 
-    def advance(self, num_samples: int) -> int:
+    def advance(self, num_samples: int) -> Task[int]:
         """One sweep. If the slots ever fill, the draws so far are dropped."""
-        values = self.sweep()
+        values = yield from self.sweep()
         overflow = values.pop("overflow")
         if overflow:
             self.draws, self.snapshots, self.stride, self.total = {}, [], 1, 0.0

@@ -17,6 +17,7 @@ from bdfpjax.fit.feature_options import FeatureOptions
 from bdfpjax.fit.panel_chain import PanelChain
 from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.panel_model import PanelData, PanelModel
+from bdfpjax.fit.processes import from_each_process
 from bdfpjax.fit.sampling import Job, Path, Run, Schedule
 from bdfpjax.fit.trend_pilot import choose_trend_start
 
@@ -38,11 +39,16 @@ class PanelJob(Job):
     def budget(self) -> tuple[int, int]:
         return FIRST_SAMPLES, MAX_SAMPLES
 
+    def shard_length(self) -> int:
+        return self.panel.y.shape[1]
+
     def prepared(self, schedule: Schedule) -> "PanelJob":
         if self.trends is False:
             return self
-        start = choose_trend_start(schedule.key(0), self.model, self.data, bool(self.trends), schedule.progress_bar)
-        return replace(self, trend_start=start)
+        where = schedule.progress_bar, self.shard_length() if schedule.shard else None
+        start = choose_trend_start(schedule.key(0), self.model, self.data, bool(self.trends), *where)
+        # Processes on different hardware could decide differently.
+        return replace(self, trend_start=from_each_process(start)[0])
 
     def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> PanelChain:
         return PanelChain.start(key, self.model, self.data, self.trend_start, SNAPSHOT_BYTES / schedule.num_chains)
@@ -80,6 +86,7 @@ def fit_features(
     seed: int = 0,
     progress_bar: bool = True,
     checkpoint: Path | None = None,
+    shard: bool = False,
 ) -> FeatureFit:
     """Find features that are born and die in a panel of real values.
 
@@ -111,8 +118,10 @@ def fit_features(
         Without `num_samples`, each chain takes 600 draws, and goes on to this many (2,000) until the fit converges.
     checkpoint
         A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
+    shard
+        Share the objects among all devices and processes, instead of the chains. It is for data that outgrow one.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples).checked()
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples, bool(shard)).checked()
     options = FeatureOptions(prior, truncation, stationary, preset, alpha, birth_rate).checked()
     paper = options.paper
     if paper and (trends or level_scale is not None):

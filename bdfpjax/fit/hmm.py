@@ -41,6 +41,9 @@ class HMMJob(Job):
     def budget(self) -> tuple[int, int]:
         return FIRST_SAMPLES, MAX_SAMPLES
 
+    def shard_length(self) -> int:
+        return len(self.given.y)
+
     def prepared(self, schedule: Schedule) -> "HMMJob":
         _check_size(self.given.y.shape, self.model.edges.num_states, schedule.num_chains)
         return self
@@ -91,6 +94,7 @@ def fit_hmm(
     seed: int = 0,
     progress_bar: bool = True,
     checkpoint: Path | None = None,
+    shard: bool = False,
 ) -> HMMFit:
     """Fit a hidden Markov model, reversible by default, and learn its number of states.
 
@@ -120,8 +124,10 @@ def fit_hmm(
         Without `num_samples`, each chain takes 500 draws, and goes on to this many (1,000) until the fit converges.
     checkpoint
         A file that is kept up to date as the run goes on. `bdfpjax.load(checkpoint).resume()` finishes a killed run.
+    shard
+        Share the steps among all devices and processes, instead of the chains. It is for data that outgrow one.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples).checked()
+    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples, bool(shard)).checked()
     options = MarkovOptions(prior, preset, initial, alpha0, alpha, stickiness, time_step).checked()
     num_states = STARTING_TRUNCATION if truncation is None else as_count("truncation", truncation, 1)
     y, labels = take_labels("y", y, time_step)

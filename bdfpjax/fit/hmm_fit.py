@@ -105,13 +105,13 @@ class HMMFit(MarkovFit):
         """Each draw's number, with a method of its `HiddenMarkov` applied to the data."""
         model = replace(self._model, lengths=given.lengths)
         x64 = len(given.y) * self.truncation <= MAX_FLOAT64_ENTRIES or method == "log_prob"
-        with jax.enable_x64(x64):
+        with self._run.scope(), jax.enable_x64(x64):
             y, covariate = as_array(given.y), given.covariate()
         release_freed_memory()
         for draw in draws:
             is_random = method in ("sample_posterior", "pointwise")
             keys = [jax.random.fold_in(jax.random.key(self._seed), draw)] if is_random else []
-            with jax.enable_x64(x64):
+            with self._run.scope(), jax.enable_x64(x64):
                 parameters = self._values["weights"][draw], self._values["emissions"][draw]
                 result = jax.tree.map(np.asarray, _evaluate(model, method, *parameters, covariate, *keys, y))
             yield draw, result

@@ -68,7 +68,7 @@ class MarkovFit(Fit, Kinetics):
 
     def _groups(self, draws: dict[str, np.ndarray] | None = None) -> dict[str, xr.Dataset]:
         size = np.shape(self._values.get("noise_scale", [[]]))[-1]
-        return self._labelled_groups(draws or self._by_chain(), "channel", self._names.labels.along(1, size))
+        return self._labelled_groups(draws or self._by_chain(), self._names.labels.along(1, size))
 
     def _available_draws(self) -> int:
         return self._run.num_draws

@@ -13,7 +13,6 @@ from numpyro.infer import init_to_median
 
 from bdfpjax.fit.arguments import sample_hyperparameters
 from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
-from bdfpjax.infer.threads import ONE_CORE_EACH
 from bdfpjax.markov.counts import Counts
 from bdfpjax.markov.emissions.base import EmissionPrior, Emissions
 from bdfpjax.markov.hidden import HiddenMarkov
@@ -116,9 +115,8 @@ class MarkovModel:
             "probed": path[:: -(-len(path) // NUM_PROBES)].astype(jnp.int16),
         }
 
-    @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
     def advance(
-        self, state: GibbsNUTSState, data: MarkovData, num_sweeps: Int[Array, ""]
+        self, data: MarkovData, state: GibbsNUTSState, num_sweeps: Int[Array, ""]
     ) -> tuple[GibbsNUTSState, dict[str, Array]]:
         """Up to `chunk_sweeps` sweeps, and a record of each."""
 

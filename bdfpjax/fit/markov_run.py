@@ -10,8 +10,10 @@ from jaxtyping import Int
 
 from bdfpjax.fit.convergence import Convergence, disagree
 from bdfpjax.fit.markov_model import MarkovData, MarkovModel
-from bdfpjax.fit.sampling import Restart
+from bdfpjax.fit.processes import Restart
 from bdfpjax.infer.kernel import GibbsNUTSState, unsound_message
+from bdfpjax.infer.lanes import Step
+from bdfpjax.infer.threads import Task
 from bdfpjax.markov.kinetics import evenly
 from bdfpjax.markov.occupied import UNUSED, Occupied, find_groups
 from bdfpjax.numerics.memory import release_freed_memory
@@ -79,8 +81,11 @@ class MarkovRun:
     def sweeps_until(self, num_samples: int) -> int:
         return self.model.num_warmup + num_samples - self.num_sweeps
 
-    def _sweep(self, count: int) -> dict[str, np.ndarray]:
-        self.state, on_device = self.model.advance(self.state, self.data, count)
+    def _step(self, count: int) -> Step:
+        return Step(MarkovModel.advance, self.model, self.data, (self.state,), (count,), self.num_sweeps)
+
+    def _sweep(self, count: int) -> Task[dict[str, np.ndarray]]:
+        self.state, on_device = yield self._step(count)
         records = {name: np.asarray(rows)[:count].copy() for name, rows in on_device.items()}
         for sweep in np.flatnonzero(records.pop("unsound")):
             raise FloatingPointError(unsound_message("y", self.num_sweeps + int(sweep)))
@@ -102,16 +107,16 @@ class MarkovRun:
         spread = records["num_states"] + np.arange(self.num_sweeps - len(slowest), self.num_sweeps) % 2
         return MarkovDraws(records | {SLOWEST: np.log(slowest + 1e-300), HOW_MANY: spread}, occupied)
 
-    def advance(self, num_samples: int) -> int:
+    def advance(self, num_samples: int) -> Task[int]:
         if self.num_sweeps == 0:  # compile first, so that the compiler's memory is free for the sweeps
-            self.model.advance(self.state, self.data, 0)
+            yield self._step(0)
             release_freed_memory()
         affordable = max(int(ENTRIES_PER_CALL / (len(self.data.y) * self.model.edges.num_states)), 1)
         until_warm = self.sweeps_until(0)
         count = min(
             until_warm if until_warm > 0 else self.sweeps_until(num_samples), self.model.chunk_sweeps, affordable
         )
-        records = self._sweep(count)
+        records = yield from self._sweep(count)
         if until_warm <= 0:
             self.parts = [*self.parts, self._keep(records)]
         return count

@@ -8,7 +8,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bdfpjax.fit.feature_chain import FeatureChain
+from bdfpjax.fit.network_model import NetworkModel
 from bdfpjax.infer.kernel import GibbsNUTSState
+from bdfpjax.infer.lanes import Step
+from bdfpjax.infer.threads import Task
 from bdfpjax.network.ties import Ties
 
 # The share of warm-up before ties join. Fitted first, they would keep the links of any group.
@@ -35,9 +38,10 @@ class NetworkSnapshot(NamedTuple):
 class NetworkChain(FeatureChain):
     grow_by: ClassVar[int] = 2
 
-    def sweep(self) -> dict[str, np.ndarray]:
+    def sweep(self) -> Task[dict[str, np.ndarray]]:
         with_ties = self.num_sweeps >= int(JOIN_SHARE * self.model.num_warmup)
-        self.state, values, self._probabilities = self.model.sweep(self.state, self.data, with_ties)
+        step = Step(NetworkModel.sweep, self.model, self.data, (self.state,), (with_ties,), self.num_sweeps)
+        self.state, values, self._probabilities = yield step
         self._sites = {name: values.pop(name) for name in BULKY if name in values}
         self.num_sweeps += 1
         return {name: np.array(value) for name, value in values.items()}

@@ -16,7 +16,6 @@ from bdfpjax.features.allocation import Features
 from bdfpjax.fit.feature_model import FeatureModel
 from bdfpjax.infer.kernel import GibbsNUTSState
 from bdfpjax.infer.model import BoundModel, Values, total_change
-from bdfpjax.infer.threads import ONE_CORE_EACH
 from bdfpjax.network.likelihood import Network, SigmoidNetwork
 from bdfpjax.network.links import to_pairs
 from bdfpjax.network.ties import PART_SIGNS, Ties, update_ties
@@ -143,9 +142,8 @@ class NetworkModel(FeatureModel):
         kernel = self.start_kernel(key, data, ties.patterns(data.y.shape[1]), levels=levels)
         return NetworkState(kernel, ties, fast_key(own_key))
 
-    @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
     def sweep(
-        self, state: NetworkState, data: NetworkData, with_ties: Bool[ArrayLike, ""]
+        self, data: NetworkData, state: NetworkState, with_ties: Bool[ArrayLike, ""]
     ) -> tuple[NetworkState, dict[str, Array], Float[Array, "side time pair"]]:
         """The new state, its sites' values and statistics, and the link probabilities from before the ties moved."""
         arguments = data, None if state.ties is None else state.ties.patterns(data.y.shape[1])

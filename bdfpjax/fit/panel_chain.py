@@ -1,7 +1,8 @@
 """One chain of `fit_features`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -11,8 +12,10 @@ from bdfpjax.features.search import SEARCH_SHARE
 from bdfpjax.features.trends import Trends
 from bdfpjax.fit.feature_chain import FeatureChain
 from bdfpjax.fit.panel_model import PanelData, PanelModel, blank_trends, move_baselines, move_trends
-from bdfpjax.fit.sampling import Restart
+from bdfpjax.fit.processes import Restart
 from bdfpjax.infer.kernel import GibbsNUTSState
+from bdfpjax.infer.lanes import Step
+from bdfpjax.infer.threads import Task
 
 # Factors join one at a time, so that each finds the largest pattern that the others left.
 SWEEPS_PER_FACTOR = 2
@@ -68,21 +71,25 @@ class PanelChain(FeatureChain):
             return np.iinfo(np.int32).max
         return 1 + (self.num_sweeps - first_sweep) // SWEEPS_PER_FACTOR
 
-    def sweep(self) -> dict[str, np.ndarray]:
+    def _step(self, function: Callable[..., Any], model: Any, own: tuple[Any, ...], *numbers: int) -> Step:
+        return Step(function, model, self.data, own, numbers, self.num_sweeps)
+
+    def sweep(self) -> Task[dict[str, np.ndarray]]:
         kernel, baselines, trend, key = self.state
-        kernel, values, self._rest = self.model.move_features(kernel, self.data, baselines, trend)
+        kernel, values, self._rest = yield self._step(PanelModel.move_features, self.model, (kernel, baselines, trend))
         values = {name: np.array(value) for name, value in values.items()}
         if self.model.with_levels:
             scales = (values[name] / np.asarray(self.data.unit) for name in ("noise_scale", "level_scale"))
             # Most level factors wait for the search, or they would lock in a feature that was found inside out.
             first_sweep = 0 if self.trend_start == 0 else int(SEARCH_SHARE * self.model.num_warmup)
             num_active = max(self._num_factors(first_sweep), self.num_dominant_levels)
-            arguments = key, baselines, self.data, *scales, self._rest, trend, num_active
-            key, baselines, self._rest, weight = move_baselines(self.model.vary_noise, *arguments)
+            own = key, baselines, *scales, self._rest, trend
+            key, baselines, self._rest, weight = yield self._step(
+                move_baselines, self.model.vary_noise, own, num_active
+            )
         if self.trend_start is not None and self.num_sweeps >= self.trend_start:
-            num_active = self._num_factors(self.trend_start)
-            trends = self.trends or blank_trends(self.data)
-            key, self.trends, trend = move_trends(key, trends, self.data, self._rest, weight, num_active)
+            own = key, self.trends or blank_trends(self.data), self._rest, weight
+            key, self.trends, trend = yield self._step(move_trends, None, own, self._num_factors(self.trend_start))
         self.state = self.state._make((kernel, baselines, trend, key))
         self.num_sweeps += 1
         if self.data.y.dtype == np.float32 and not self.noise_scale(values).min() > MIN_FLOAT32_NOISE:

@@ -16,7 +16,6 @@ from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last, time_
 from bdfpjax.features.trends import Trends, update_trends
 from bdfpjax.fit.feature_model import FeatureModel
 from bdfpjax.infer.kernel import GibbsNUTSState
-from bdfpjax.infer.threads import ONE_CORE_EACH
 from bdfpjax.numerics.keys import fast_key
 
 Panel = Float[Array, "time variable object"]
@@ -77,20 +76,20 @@ class PanelModel(FeatureModel):
         key, own_key = jax.random.split(key)
         return PanelState(self.start_kernel(key, data, baselines, trend), baselines, trend, fast_key(own_key))
 
-    @partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
-    def move_features(self, state: GibbsNUTSState, *arguments: Any) -> tuple[GibbsNUTSState, dict[str, Array], Panel]:
+    def move_features(
+        self, data: PanelData, state: GibbsNUTSState, baselines: Baselines, trend: Panel
+    ) -> tuple[GibbsNUTSState, dict[str, Array], Panel]:
         """One sweep of the kernel, its hyperparameters and statistics, and the features' part of the panel."""
-        (state, values), (num_times, _, num_objects) = self.sweep_kernel(state, *arguments), arguments[0].y.shape
+        (state, values), (num_times, _, num_objects) = self.sweep_kernel(state, data, baselines, trend), data.y.shape
         signal = Features(values.pop("features"), num_times, num_objects).combine(state.latents["y"])
         return state, values, objects_last(signal)
 
 
-@partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_EACH)
 def move_baselines(
     vary_noise: bool,
+    data: PanelData,
     key: PRNGKeyArray,
     baselines: Baselines,
-    data: PanelData,
     noise_scale: Float[Array, " variable"],
     level_scale: Float[Array, " variable"],
     signal: Panel,
@@ -115,9 +114,8 @@ def blank_trends(data: PanelData) -> Trends:
     return Trends.blank(num_times, num_objects, num_variables)
 
 
-@partial(jax.jit, compiler_options=ONE_CORE_EACH)
 def move_trends(
-    key: PRNGKeyArray, trends: Trends, data: PanelData, rest: Panel, weight: Panel, num_active: Int[Array, ""]
+    _: None, data: PanelData, key: PRNGKeyArray, trends: Trends, rest: Panel, weight: Panel, num_active: Int[Array, ""]
 ) -> tuple[PRNGKeyArray, Trends, Panel]:
     """The next key, the new trends and their sum. `rest` is the remainder of the fit."""
     next_key, key = jax.random.split(key)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -54,9 +53,9 @@ class Fit:
         """The posterior and the statistics, of all the draws or of the given ones."""
         raise NotImplementedError
 
-    def _labelled_groups(self, draws: dict[str, np.ndarray], dim: str, names: np.ndarray) -> dict[str, xr.Dataset]:
-        groups = to_groups(draws, dim)
-        return {name: each.assign_coords({dim: names}) if dim in each.dims else each for name, each in groups.items()}
+    def _labelled_groups(self, draws: dict[str, np.ndarray], names: np.ndarray) -> dict[str, xr.Dataset]:
+        groups = to_groups(draws).items()
+        return {name: each.assign_coords(channel=names) if "channel" in each.dims else each for name, each in groups}
 
     @cached_property
     def idata(self) -> Any:
@@ -89,7 +88,7 @@ class Fit:
         """
         num_chains = len(self._run.chains)
         count = min(max(as_count("num_draws", num_draws, 1) // num_chains, 1), self._available_draws())
-        with jax.enable_x64(self._run.job.x64):
+        with self._run.scope():
             values, each = self._pointwise(count)
             return to_idata(self._groups(values) | pointwise_groups("y", self._observations(), each, num_chains, count))
 

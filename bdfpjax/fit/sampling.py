@@ -4,7 +4,8 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -15,7 +16,9 @@ from jaxtyping import PRNGKeyArray
 from bdfpjax.fit import storage
 from bdfpjax.fit.arguments import as_count
 from bdfpjax.fit.convergence import Convergence, ConvergenceWarning, stranded_chain
+from bdfpjax.fit.processes import Exchange, Restart, check_same_fit
 from bdfpjax.infer.threads import Task, run_side_by_side
+from bdfpjax.numerics.hardware import gpu_algorithms
 from bdfpjax.numerics.memory import make_room_for_code
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -34,15 +37,11 @@ class Chain(Protocol):
     def sweeps_until(self, num_samples: int) -> int:
         """How many more sweeps that many draws will take."""
 
-    def advance(self, num_samples: int) -> int:
+    def advance(self, num_samples: int) -> Task[int]:
         """Do a small piece of that work, and say how many sweeps it was."""
 
     def result(self, num_samples: int) -> Any:
         """The first draws. Its `values` maps names to arrays of them."""
-
-
-class Restart(Exception):
-    """The chains must start again, under `Job.revised`."""
 
 
 class Job:
@@ -54,6 +53,10 @@ class Job:
 
     def budget(self) -> tuple[int, int]:
         """The draws that each chain takes at first, and at most, unless `num_samples` is given."""
+        raise NotImplementedError
+
+    def shard_length(self) -> int:
+        """The length of the axis along which the data can be shared among devices."""
         raise NotImplementedError
 
     def prepared(self, schedule: "Schedule") -> "Job":
@@ -82,6 +85,7 @@ class Schedule(NamedTuple):
     seed: int
     progress_bar: bool
     max_samples: int | None = None
+    shard: bool = False
 
     def checked(self) -> "Schedule":
         """The same, in Python's own integers."""
@@ -117,8 +121,18 @@ class Run:
         """As many of each chain's draws as all of them have."""
         return [chain.result(self.num_draws) for chain in self.chains]
 
-    def result(self) -> Any:
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The job's precision. Data that need sharding would not fit on one device, so other work is done on CPU."""
         with jax.enable_x64(self.job.x64):
+            if not self.schedule.shard:
+                yield
+                return
+            with jax.default_device(jax.local_devices(backend="cpu")[0]), gpu_algorithms(False):
+                yield
+
+    def result(self) -> Any:
+        with self.scope():
             return self.job.fit(self) if self.num_draws else self
 
     def save(self, path: Path) -> None:
@@ -139,12 +153,13 @@ class Run:
 
     def go(self, checkpoint: Path | None) -> Any:
         """Sample, and return the fit. After Ctrl-C that has the draws so far."""
-        self._checkpoint, self._due = checkpoint, 0.0
+        self._checkpoint, self._due = checkpoint if jax.process_index() == 0 else None, 0.0
+        check_same_fit(self.job.data.y, self.schedule._replace(progress_bar=False))
         storage.check_priors(self.job.data.hyperparameters, checkpoint is not None)
         self._save_if_due()
         try:
             while not self.finished:
-                with jax.enable_x64(self.job.x64):
+                with self.scope():
                     self._round()
         except KeyboardInterrupt:
             if self.num_draws == 0:
@@ -173,9 +188,23 @@ class Run:
     def _advance(self, chains: list[Any], number: int) -> Task[None]:
         while chains[number].sweeps_until(self.wanted) > 0:
             chain = replace(chains[number])
-            count = chain.advance(self.wanted)
+            count = yield from chain.advance(self.wanted)
             chains[number] = chain
             yield count
+
+    def _sample(self) -> None:
+        """Unless the data are sharded, each process runs its share of the chains."""
+        length = self.job.shard_length() if self.schedule.shard else None
+        exchange = Exchange(self.chains, length is None)
+        tasks = [self._advance(self.chains, number) for number in exchange.own]
+        num_sweeps = sum(max(self.chains[number].sweeps_until(self.wanted), 0) for number in exchange.own)
+        bar = f"to {self.wanted} draws", num_sweeps, self.schedule.progress_bar and jax.process_index() == 0
+
+        def between_turns() -> None:
+            exchange.if_due()
+            self._save_if_due()
+
+        exchange.around(lambda: run_side_by_side(tasks, *bar, length, between_turns))
 
     def _round(self) -> None:
         """Take the chains to the draws that are wanted, and decide what comes next."""
@@ -188,9 +217,7 @@ class Run:
             if not self.chains:
                 self.job = self.job.prepared(schedule)
                 self.chains = [self.job.new_chain(schedule.key(1 + number), schedule) for number in range(size)]
-            tasks = [self._advance(self.chains, number) for number in range(size)]
-            num_sweeps = sum(max(chain.sweeps_until(self.wanted), 0) for chain in self.chains)
-            run_side_by_side(tasks, f"to {self.wanted} draws", num_sweeps, schedule.progress_bar, self._save_if_due)
+            self._sample()
         except Restart:
             self.job, self.chains, self.num_replaced = self.job.revised(), [], 0
             return

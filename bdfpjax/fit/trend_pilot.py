@@ -45,7 +45,7 @@ class _Outcome(NamedTuple):
 
 
 def choose_trend_start(
-    key: PRNGKeyArray, model: PanelModel, data: PanelData, required: bool, progress_bar: bool
+    key: PRNGKeyArray, model: PanelModel, data: PanelData, required: bool, progress_bar: bool, shard_length: int | None
 ) -> int | None:
     """The sweep at which trends should join: 0, after the features have had a head start, or None for never."""
     y = np.asarray(data.y)
@@ -54,12 +54,13 @@ def choose_trend_start(
     held_back = np.nonzero(~np.isnan(y) & (rng.random(y.shape) < HELD_BACK_SHARE))
     training = y.copy()
     training[held_back] = np.nan
+    data = data._replace(y=jax.device_put(training))
 
     def run(trend_start: int | None) -> Task[_Outcome]:
-        chain = PanelChain.start(key, model, data._replace(y=jax.device_put(training)), trend_start)
+        chain = PanelChain.start(key, model, data, trend_start)
         log_total, mean_residual = np.full(len(held_back[0]), -np.inf), np.zeros(y.shape)
         for remaining in range(2 * head_start, 0, -1):
-            values = chain.sweep()
+            values = yield from chain.sweep()
             yield 1
             if remaining <= head_start // 2:
                 scale = chain.noise_scale(values)
@@ -72,7 +73,7 @@ def choose_trend_start(
 
     def run_all(description: str, *trend_starts: int | None) -> list[_Outcome]:
         jobs = [run(trend_start) for trend_start in trend_starts]
-        return run_side_by_side(jobs, description, 2 * head_start * len(jobs), progress_bar)
+        return run_side_by_side(jobs, description, 2 * head_start * len(jobs), progress_bar, shard_length)
 
     (never,) = run_all("compiling, pilot", None)
     if not required and never.leaves_only_noise(held_back):

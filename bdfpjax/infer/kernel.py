@@ -64,6 +64,22 @@ class GibbsNUTSState(NamedTuple):
     rng_key: PRNGKeyArray
 
 
+def map_chains(function: Callable[[Any], Any], stacked: Any) -> Any:
+    """`vmap` for a pytree with states. They share their clock, so that what some sweeps do is not done in all."""
+
+    def is_state(node: Any) -> bool:
+        return isinstance(node, GibbsNUTSState)
+
+    def with_clock(tree: Any, clock: Callable[[Any], Any]) -> Any:
+        def change(node: Any) -> Any:
+            return node._replace(i=clock(node.i), num_warmup=clock(node.num_warmup)) if is_state(node) else node
+
+        return jax.tree.map(change, tree, is_leaf=is_state)
+
+    axes = with_clock(jax.tree.map(lambda _: 0, stacked), lambda _: None)
+    return jax.vmap(function, (axes,))(with_clock(stacked, lambda each: each[0]))
+
+
 def _raise_overflow(name: str, capacity: int) -> None:
     raise CapacityError(
         f"Site {name!r} filled all {capacity} of its feature slots, so the draws would be wrong. "
@@ -175,11 +191,7 @@ class GibbsNUTS(MCMCKernel):
     ) -> GibbsNUTSState:
         """One sweep: each allocation's moves, then each Markov chain's, around one step of NUTS."""
         sweep = partial(self._sweep, BoundModel(self.model, model_args, model_kwargs or {}))
-        if is_prng_key(state.rng_key):
-            return sweep(state)
-        # The chains share their clock, so that what is done only in some sweeps is not done in all.
-        axes = GibbsNUTSState(*(None if name in ("i", "num_warmup") else 0 for name in state._fields))  # type: ignore[arg-type]
-        return jax.vmap(sweep, (axes,))(state._replace(i=state.i[0], num_warmup=state.num_warmup[0]))
+        return sweep(state) if is_prng_key(state.rng_key) else map_chains(sweep, state)
 
     def _sweep(self, model: BoundModel, before: GibbsNUTSState) -> GibbsNUTSState:
         plan, state = Plan.of(model, self._init_strategy), before

@@ -5,7 +5,6 @@ It is a path draw in a two-state chain. Scalar recursions on the odds make it se
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -13,6 +12,7 @@ from bdfpjax.markov.counts import Counts, previous_states
 from bdfpjax.markov.paths import Path
 from bdfpjax.numerics.draws import open_uniform
 from bdfpjax.numerics.fusion import materialise
+from bdfpjax.numerics.scans import scan_choices, scan_fractions
 
 PSEUDO_COUNT = 0.2
 # Limits that keep the odds finite. They change only the proposal, whose probability is still exact.
@@ -67,18 +67,21 @@ class Allocator(NamedTuple):
             odds = step[0] * jnp.where(step[1], carried, 1)
             return odds, odds
 
-        filtered = jax.lax.scan(forward, jnp.ones_like(own[0]), (own, region.continues))[1]
+        def coefficients(step: tuple[Array, Array]) -> tuple[Array, ...]:
+            (stay, go), (back, remain) = jnp.where(step[1], within, 1)
+            return step[0] * remain, step[0] * go, back, stay
+
+        filtered = scan_fractions(forward, coefficients, jnp.ones_like(own[0]), (own, region.continues))
         return cls(filtered * jnp.where(goes_on, (within[1] / within[0])[:, None], 1))
 
     def sample(self, key: PRNGKeyArray) -> Bool[Array, " step"]:
         """Whether each step goes to the second state. Steps outside the region get anything."""
         uniforms = open_uniform(key, self.odds.shape[1])
 
-        def backward(following: Array, choices: tuple[Array, Array]) -> tuple[Array, Array]:
-            chosen = jnp.where(following, choices[1], choices[0])
-            return chosen, chosen
+        def choose(following: Array, choices: tuple[Array, Array]) -> Array:
+            return jnp.where(following, choices[1], choices[0])
 
-        return jax.lax.scan(backward, jnp.array(False), tuple(uniforms * (1 + self.odds) > 1), reverse=True)[1]
+        return scan_choices(choose, jnp.array([False, True]), tuple(uniforms * (1 + self.odds) > 1), reverse=True)
 
     def log_prob_terms(self, is_second: Bool[Array, " step"]) -> Float[Array, " step"]:
         odds = jnp.where(jnp.roll(is_second, -1), self.odds[1], self.odds[0])

@@ -10,8 +10,11 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.nn import logsumexp
+from jax.nn import log_softmax, logsumexp
 from jaxtyping import Array, Bool, Float, Int
+
+from bdfpjax.markov.transfers import scan_filter
+from bdfpjax.numerics.scans import scan_choices
 
 Result = TypeVar("Result")
 Table = Float[Array, "step state"]
@@ -44,16 +47,16 @@ def redo_if(needed: Bool[Array, ""], exact: Callable[[], Result], result: Result
 
 
 def log_predictions(
-    law: LogLaw, table: Table, starts: Bool[Array, " step"], combine: Callable[[Array, int], Array] = logsumexp
+    law: LogLaw, table: Table, starts: Bool[Array, " step"], total: Callable[[Array, int], Array] = logsumexp
 ) -> Table:
     """The log law of each state given the steps before it, with logarithms throughout."""
 
-    def step(filtered: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        predicted = jnp.where(inputs[1], law.initial, combine(filtered[:, None] + law.matrix, 0))
-        joint = predicted + inputs[0]
-        return joint - jnp.nan_to_num(combine(joint, 0), neginf=0), predicted
+    def step(filtered: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        predicted = jnp.where(inputs[1], law.initial, total(filtered[:, None] + law.matrix, 0))
+        log_factor = total(joint := predicted + inputs[0], 0)
+        return joint - jnp.nan_to_num(log_factor, neginf=0), (predicted, log_factor)
 
-    return jax.lax.scan(step, jnp.zeros_like(table[0]), (table, starts))[1]
+    return scan_filter(step, jnp.zeros_like(table[0]), (table, starts), total=total)
 
 
 def trace_back(
@@ -61,11 +64,11 @@ def trace_back(
 ) -> Int[Array, " step"]:
     """The best path, last step first. Gumbel noise on `log_filtered` makes it a draw."""
 
-    def step(following: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        state = jnp.argmax(inputs[0] + jnp.where(inputs[1], 0, log_matrix[:, following])).astype(jnp.int32)
-        return state, state
+    def choose(following: Array, inputs: tuple[Array, Array]) -> Array:
+        return jnp.argmax(inputs[0] + jnp.where(inputs[1], 0, log_matrix[:, following])).astype(jnp.int32)
 
-    return jax.lax.scan(step, jnp.int32(0), (log_filtered, jnp.roll(starts, -1)), reverse=True)[1]
+    states = jnp.arange(len(log_matrix), dtype=jnp.int32)
+    return scan_choices(choose, states, (log_filtered, jnp.roll(starts, -1)), reverse=True)
 
 
 def viterbi(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -> Int[Array, " step"]:
@@ -78,34 +81,39 @@ def _smooth_with_logs(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -
     backwards = LogLaw(law.matrix.T, jnp.zeros_like(law.initial))
     future = log_predictions(backwards, table[::-1], jnp.roll(starts, -1)[::-1])[::-1]
 
-    def add_pair(counts: Array, inputs: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        pair = jax.nn.softmax(inputs[0][:, None] + law.matrix + inputs[1], (0, 1))
-        return counts + jnp.where(inputs[2], 0, pair), None
+    # One row at a time, so that no array has two axes of states and one of steps.
+    onward = (table + future)[1:]
+    log_total = logsumexp(joint[:-1] + future[:-1], 1, keepdims=True)
 
-    counts = jax.lax.scan(add_pair, jnp.zeros_like(law.matrix), (joint[:-1], (table + future)[1:], starts[1:]))[0]
+    def leaving(state: Array) -> Float[Array, " state"]:
+        chances = jnp.exp(log_softmax(law.matrix[state] + onward) + (joint + future)[:-1, state, None] - log_total)
+        return jnp.where(starts[1:, None], 0, jnp.nan_to_num(chances)).sum(0)
+
+    counts = jax.lax.map(leaving, jnp.arange(len(law.matrix)))
     held_out = logsumexp(joint + future, 1) - logsumexp(predicted + future, 1)
     return Smoothed(logsumexp(joint, 1).sum(), jax.nn.softmax(joint + future), counts, held_out)
 
 
-def _predictions(
-    matrix: Float[Array, "state state"], initial: Array, likelihoods: Table, starts: Array, reverse: bool
+def predictions(
+    matrix: Float[Array, "state state"], initial: Array, likelihoods: Table, starts: Array, reverse: bool = False
 ) -> Table:
+    """As `log_predictions`, with probabilities. Every transition must be lifted."""
     with_sum = jnp.concatenate([matrix.T, jnp.ones_like(matrix[:1])])
 
-    def step(joint: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(joint: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         moved = jnp.dot(with_sum, joint, precision="highest")
         predicted = jnp.where(inputs[1], initial, moved[:-1] / moved[-1])
-        return predicted * inputs[0], predicted
+        return predicted * inputs[0], (predicted, jnp.log(moved[-1]))
 
-    return jax.lax.scan(step, jnp.ones_like(initial), (likelihoods, starts), reverse=reverse)[1]
+    return scan_filter(step, jnp.ones_like(initial), (likelihoods, starts), reverse)
 
 
 def smooth(law: LogLaw, table: Table, starts: Bool[Array, " step"]) -> Smoothed:
     """The forward-backward algorithm."""
     top, added = table.max(1, keepdims=True), lift(table.dtype)
     likelihoods, matrix, initial = jnp.exp(table - top), jnp.exp(law.matrix), jnp.exp(law.initial)
-    joint = likelihoods * (predicted := _predictions(matrix + added, initial + added, likelihoods, starts, False))
-    future = _predictions(matrix.T + added, jnp.ones_like(initial), likelihoods, jnp.roll(starts, -1), True)
+    joint = likelihoods * (predicted := predictions(matrix + added, initial + added, likelihoods, starts))
+    future = predictions(matrix.T + added, jnp.ones_like(initial), likelihoods, jnp.roll(starts, -1), True)
     evidence, total = joint.sum(1, keepdims=True), (joint * future).sum(1, keepdims=True)
     arrival = likelihoods * future / total
     slopes = jnp.matmul((joint / evidence)[:-1].T, jnp.where(starts[1:, None], 0, arrival[1:]), precision="highest")

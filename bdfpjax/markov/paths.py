@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from bdfpjax.markov.messages import LogLaw, lift, log_predictions, redo_if, trace_back
+from bdfpjax.markov.messages import LogLaw, lift, log_predictions, predictions, redo_if, trace_back
 from bdfpjax.numerics.dependence import hoist
 from bdfpjax.numerics.draws import accepts, open_uniform, to_index, to_share
 from bdfpjax.numerics.fusion import materialise
+from bdfpjax.numerics.hardware import spread, uses_gpu_algorithms
 
 Data = Float[Array, "row step"]
 """Whatever the emissions need to know of each step. Zeros stand for a step with nothing observed."""
@@ -24,6 +25,7 @@ Tabulate = Callable[[Data], Float[Array, "state step"]]
 Path = Int[Array, " step"]
 
 MIN_BLOCK_STEPS, MAX_BLOCKS, VECTOR_WIDTH = 48, 256, 8
+GPU_BLOCK_STEPS = 128
 
 
 def _extended(law: LogLaw) -> Float[Array, "state+1 state+1"]:
@@ -78,6 +80,7 @@ def _log_corrections(
 def _block_shape(num_steps: int) -> tuple[int, int]:
     """The length and number of blocks: enough to fill the vector units, but one step of them all stays in the cache."""
     length = max(min(MIN_BLOCK_STEPS, math.isqrt(num_steps) + 1), -(-num_steps // (MAX_BLOCKS - 2)))
+    length = min(length, GPU_BLOCK_STEPS) if uses_gpu_algorithms() else length
     return length, -(-(num_steps // length + 2) // VECTOR_WIDTH) * VECTOR_WIDTH
 
 
@@ -92,7 +95,7 @@ def update_path(
     def fold(array: Array, filler: int = 0) -> Array:
         padded = jnp.full((*array.shape[:-1], num_blocks * length), filler, array.dtype)
         padded = jax.lax.dynamic_update_slice_in_dim(padded, array, offset, -1)
-        return padded.reshape(*array.shape[:-1], num_blocks, length).swapaxes(-1, -2)
+        return spread(padded.reshape(*array.shape[:-1], num_blocks, length).swapaxes(-1, -2), -1)
 
     def with_next_first(array: Array) -> Array:
         return jnp.concatenate([array, jnp.roll(array[:1], -1, 1)])
@@ -110,28 +113,47 @@ def update_path(
     return jax.lax.dynamic_slice_in_dim(kept[:-1].T.ravel(), offset, len(path)), sound
 
 
-def draw_path(
-    key: PRNGKeyArray, law: LogLaw, tabulate: Tabulate, data: Data, starts: Bool[Array, " step"]
-) -> tuple[Path, Bool[Array, ""]]:
-    """An exact draw of the whole path: one block, and if that is not accepted, a draw made with logarithms."""
-    draw_key, accept_key, exact_key = jax.random.split(key, 3)
+def _draw_as_one_block(
+    key: PRNGKeyArray, chances: Float[Array, "state+1 state+1"], tabulate: Tabulate, data: Data, starts: Array
+) -> tuple[Path, Bool[Array, "..."]]:
     # In pieces, the table is never held whole.
-    size = min(len(starts), MAX_BLOCKS)
+    size, num_states = min(len(starts), MAX_BLOCKS), len(chances) - 1
     padding = -len(starts) % size
     pieces = jnp.pad(data, ((0, 0), (0, padding))).reshape(len(data), -1, size).swapaxes(0, 1)
     scale = hoist(lambda piece: _scaled(tabulate(piece)), pieces[0])
     likelihoods, sound = jax.lax.map(lambda piece: jax.tree.map(jnp.transpose, scale(piece)), pieces)
-    chances, anywhere = _extended(law), jnp.zeros(1, jnp.int32)
     # Each step of padding is a sequence of its own.
-    steps, breaks = likelihoods.reshape(-1, len(law.initial), 1), jnp.pad(starts, (0, padding), constant_values=True)
-    ends = anywhere, anywhere + len(law.initial)
-    path = _draw_blocks(draw_key, chances, lambda step: (step, jnp.array(True)), steps, breaks[:, None], *ends)[0]
-    path = path[: len(starts)]
-    log_chance = _log_corrections(chances, jnp.pad(path, ((1, 0), (0, 0))), jnp.pad(starts, (1, 0))[:, None])[0]
+    steps, breaks = likelihoods.reshape(-1, num_states, 1), jnp.pad(starts, (0, padding), constant_values=True)
+    ends = jnp.zeros(1, jnp.int32), jnp.full(1, num_states, jnp.int32)
+    path = _draw_blocks(key, chances, lambda step: (step, jnp.array(True)), steps, breaks[:, None], *ends)[0]
+    return path[: len(starts), 0], sound
+
+
+def _gumbel(key: PRNGKeyArray, *shape: int) -> Float[Array, "step state"]:
+    return spread(-jnp.log(-jnp.log(open_uniform(key, *shape))), 0)
+
+
+def _draw_in_parallel(
+    key: PRNGKeyArray, chances: Float[Array, "state+1 state+1"], tabulate: Tabulate, data: Data, starts: Array
+) -> tuple[Path, Bool[Array, "..."]]:
+    (likelihoods, sound), lifted = _scaled(tabulate(data)), (chances[:, :-1] + lift(jnp.float32)).astype(jnp.float32)
+    joint = likelihoods.T * predictions(lifted[:-1], lifted[-1], likelihoods.T, starts)
+    noisy = jnp.log(joint) + _gumbel(key, *joint.shape).astype(jnp.float32)
+    return trace_back(noisy, jnp.log(lifted[:-1]), starts), sound
+
+
+def draw_path(
+    key: PRNGKeyArray, law: LogLaw, tabulate: Tabulate, data: Data, starts: Bool[Array, " step"]
+) -> tuple[Path, Bool[Array, ""]]:
+    """An exact draw of the whole path: under lifted transitions, and if that is not accepted, with logarithms."""
+    (draw_key, accept_key, exact_key), chances = jax.random.split(key, 3), _extended(law)
+    draw = _draw_in_parallel if uses_gpu_algorithms() else _draw_as_one_block
+    path, sound = draw(draw_key, chances, tabulate, data, starts)
+    log_chance = _log_corrections(chances, jnp.pad(path, (1, 0))[:, None], jnp.pad(starts, (1, 0))[:, None])[0]
 
     def with_logs() -> Path:
         table = tabulate(data).T
-        noise = -jnp.log(-jnp.log(open_uniform(exact_key, *table.shape)))
-        return trace_back(log_predictions(law, table, starts) + table + noise, law.matrix, starts)
+        noisy = log_predictions(law, table, starts) + table + _gumbel(exact_key, *table.shape)
+        return trace_back(noisy, law.matrix, starts)
 
-    return redo_if(~accepts(open_uniform(accept_key), log_chance), with_logs, path[:, 0]), sound.all()
+    return redo_if(~accepts(open_uniform(accept_key), log_chance), with_logs, path), sound.all()

@@ -22,6 +22,7 @@ from bdfpjax.markov.hidden import Evidence
 from bdfpjax.markov.paths import Path
 from bdfpjax.markov.priors import TransitionPrior
 from bdfpjax.numerics.draws import accepts, log_gamma, to_choice, to_index, to_normal, uniform_arrays
+from bdfpjax.numerics.hardware import uses_gpu_algorithms
 
 FITTING_PASSES, SEARCH_FITTING_PASSES = 3, 7
 MAX_SEED_STEPS = 64
@@ -49,7 +50,10 @@ def _log_partner_chances(
 
 def _seed_labels(uniforms: Float[Array, " 3"], inside: Bool[Array, " step"]) -> Int[Array, " step"]:
     """Two short runs of the region's steps, labelled 0 and 1; all other steps are 2."""
-    rank = jax.lax.scan(lambda total, one: (total + one, total), jnp.int32(0), inside)[1]
+    if uses_gpu_algorithms():
+        rank = jnp.cumsum(inside, dtype=jnp.int32) - inside
+    else:  # XLA's own cumulative sum is ten times slower on CPU
+        rank = jax.lax.scan(lambda total, one: (total + one, total), jnp.int32(0), inside)[1]
     first = to_index(uniforms[:2], inside.sum())
     near = inside & (first[:, None] <= rank) & (rank < first[:, None] + jnp.floor(MAX_SEED_STEPS ** uniforms[2]))
     return jnp.where(near[0], 0, jnp.where(near[1], 1, 2)).astype(jnp.int32)

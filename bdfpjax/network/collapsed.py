@@ -11,6 +11,7 @@ from bdfpjax.features.allocation import Features
 from bdfpjax.network.likelihood import Weights
 from bdfpjax.network.links import by_side, upper
 from bdfpjax.network.surroundings import Surroundings, rows_of
+from bdfpjax.numerics.hardware import map_matrices
 from bdfpjax.numerics.subsets import sum_over
 
 Quadratic = tuple[Float[Array, "#time weight weight"], Float[Array, "#time weight"]]
@@ -49,7 +50,7 @@ def _between(signs: Array, precision: Array, around: Surroundings, rows: Feature
     num_sides, num_times, num_nodes, _ = signs.shape
     is_slot = around.slots[:, None] == jnp.arange(len(around.members))
     own: Float[Array, "time row node"] = rows.allocation().mT
-    held = around.alive[:, None] * around.members.T + own.mT @ is_slot.astype(float)
+    held = around.alive[:, None] * around.members.T + jnp.matmul(own.mT, is_slot * 1.0, precision="highest")
     residual = signs / 2 - precision * around.base(jnp.arange(num_nodes))
     with jax.default_matmul_precision("highest"):
         projection = (own @ residual @ held).swapaxes(0, 1)
@@ -94,8 +95,7 @@ def solve(
 
     precision = jnp.eye(loc.shape[1]) + scale[:, :, None] * gram * scale[:, None]
     normals = jnp.resize(normals, loc.shape)
-    # Batched LAPACK calls on CPU can deadlock when chains run on several threads.
-    evidence, drawn = jax.lax.map(at_one_time, (precision, scale * (projection - pull), normals))
+    evidence, drawn = map_matrices(at_one_time, (precision, scale * (projection - pull), normals))
     return evidence.sum() + (loc * (projection - pull / 2)).sum(), loc + scale * drawn
 
 

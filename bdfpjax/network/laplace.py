@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 from bdfpjax.features.allocation import Features
 from bdfpjax.network.likelihood import Network, NetworkLikelihood, SigmoidNetwork, Weights, feature_logits
 from bdfpjax.network.links import log_chance, upper
+from bdfpjax.numerics.hardware import map_matrices
 
 FORMS = ("within", "shared", "independent")
 MAX_NEWTON_STEPS, TOLERANCE, MAX_HALVINGS = 100, 1e-6, 30
@@ -85,7 +86,7 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
                 folded = jnp.where(upper(size), gram + gram.mT, gram * jnp.eye(size))
                 gram = jnp.moveaxis(folded, (-2, -1), (-4, -3))
             gram = gram.reshape(-1, size**2, size**2)
-        return jax.lax.map(jnp.linalg.cholesky, jnp.eye(gram.shape[-1]) + self.weight_scale**2 * gram)
+        return map_matrices(jnp.linalg.cholesky, jnp.eye(gram.shape[-1]) + self.weight_scale**2 * gram)
 
     @jax.jit
     def _approximate(self, signs: Network) -> tuple[Float[Array, ""], Array, Array]:
@@ -101,7 +102,7 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
                 jax.grad(log_joint, 1)(likelihood, standard),
             )
             factor = likelihood._factor(jnp.where(signs == 0, 0, jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits)))
-            step = jax.lax.map(lambda each: cho_solve((each[0], True), each[1]), (factor, slope))
+            step = map_matrices(lambda each: cho_solve((each[0], True), each[1]), (factor, slope))
             return step, (step * slope).sum() / 2, factor
 
         def climb(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -135,7 +136,7 @@ class LaplaceSigmoidNetwork(NetworkLikelihood):
         """As for `SigmoidNetwork`, with weights drawn from their approximate posterior."""
         (_, mode, factor), (weight_key, key) = self._approximate(self.signs(value)), jax.random.split(key)
         normals = jax.random.normal(weight_key, mode.shape)
-        mode += jax.lax.map(lambda each: solve_triangular(each[0], each[1], lower=True, trans=1), (factor, normals))
+        mode += map_matrices(lambda each: solve_triangular(each[0], each[1], lower=True, trans=1), (factor, normals))
         return SigmoidNetwork(self.features, self._weights(mode), self.offset, directed=self.directed).pointwise(
             key, value
         )

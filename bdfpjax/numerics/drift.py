@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bdfpjax.numerics.hardware import uses_gpu_algorithms
+from bdfpjax.numerics.scans import scan_affine, scan_fractions
+
 # Keeps the innovations above float32's rounding.
 MAX_CORRELATION = 0.9995
 Series = Float[Array, "time series"]
@@ -30,8 +33,24 @@ def _pass_back(link: Float[Array, "time 1"], precision: Series, information: Ser
         gain = 1 / (1 + (1 - link**2) * precision)
         return (link**2 * gain * precision, link * gain * information), (information, gain)
 
-    nothing = jnp.zeros_like(precision[0])
-    return jax.lax.scan(gather, (nothing, nothing), (link, precision, information), reverse=True)[1]
+    nothing, steps = jnp.zeros_like(precision[0]), (link, precision, information)
+    if not uses_gpu_algorithms():
+        return jax.lax.scan(gather, (nothing, nothing), steps, reverse=True)[1]
+
+    # The precisions do not depend on the information, and given them its recursion is affine.
+    def pass_precision(later: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+        return gather((later, nothing), step)[0][0], later
+
+    def coefficients(step: tuple[Array, ...]) -> tuple[Array, ...]:
+        kept, precision = step[0] ** 2, step[1]
+        return kept, kept * precision, 1 - kept, 1 + (1 - kept) * precision
+
+    def pass_information(later: Array, step: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        (_, passed), own = gather((step[0], later), step[1:])
+        return passed, own
+
+    later = scan_fractions(pass_precision, coefficients, nothing, steps, reverse=True)
+    return scan_affine(pass_information, nothing, (later, *steps), reverse=True)
 
 
 def log_evidence(correlation: Float[Array, " gap"], precision: Series, information: Series) -> Series:
@@ -53,4 +72,4 @@ def draw_series(normals: Series, correlation: Float[Array, " gap"], precision: S
         return value, value
 
     link = jnp.pad(correlation, (1, 0))[:, None]
-    return jax.lax.scan(draw, jnp.zeros_like(normals[0]), (link, normals, *_pass_back(link, precision, information)))[1]
+    return scan_affine(draw, jnp.zeros_like(normals[0]), (link, normals, *_pass_back(link, precision, information)))

@@ -5,6 +5,8 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from bdfpjax.numerics.hardware import uses_gpu_algorithms
+
 Tree = TypeVar("Tree")
 
 
@@ -13,9 +15,9 @@ def materialise(values: Tree) -> Tree:
 
     On CPU, XLA inlines cheap producers into their consumers, so a small array that is broadcast over
     a large one is recomputed for every element, random bits included. JAX 0.10 drops a plain
-    `optimization_barrier` before that step, but not a branch on one.
+    `optimization_barrier` before that step, but not a branch on one. On a GPU a branch would wait for the host.
     """
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+    if uses_gpu_algorithms() or not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
         return values
     always = jax.lax.optimization_barrier(jnp.array(True))
     return jax.lax.cond(always, lambda: values, lambda: jax.tree.map(jnp.zeros_like, values))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from bdfpjax.numerics.draws import open_uniform, to_normal
+from bdfpjax.numerics.hardware import uses_gpu_algorithms
 
 # Where the two envelopes have equal mass.
 MIN_INVERSE_GAUSSIAN_TILT = 0.58
@@ -51,7 +52,7 @@ def _draw(key: PRNGKeyArray, tilt: Float[Array, " draw"]) -> Float[Array, " draw
 def polya_gamma(key: PRNGKeyArray, logits: Float[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
     """A `PG(1, logit)` draw for each entry."""
     tilt = jnp.abs(jnp.asarray(logits, float)).ravel() / 2
-    if tilt.size <= CHUNK or jax.default_backend() != "cpu":
+    if tilt.size <= CHUNK or uses_gpu_algorithms():
         return _draw(key, tilt).reshape(jnp.shape(logits))
     chunks = jnp.pad(tilt, (0, -tilt.size % CHUNK), constant_values=jnp.inf).reshape(-1, CHUNK)
     drawn = jax.lax.map(lambda each: _draw(*each), (jax.random.split(key, len(chunks)), chunks))

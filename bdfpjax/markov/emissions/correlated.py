@@ -1,7 +1,4 @@
-"""Gaussian emissions with a full covariance matrix.
-
-Factorisations run one state at a time: batched LAPACK calls on CPU can deadlock when chains run on several threads.
-"""
+"""Gaussian emissions with a full covariance matrix."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +15,7 @@ from bdfpjax.markov.emissions.gaussian import LOG_2PI, MIN_LOG_PRECISION, Gaussi
 from bdfpjax.markov.paths import Data, Path
 from bdfpjax.numerics.draws import log_gamma, open_uniform, to_normal
 from bdfpjax.numerics.gammas import LOG_2, log_gamma_density
+from bdfpjax.numerics.hardware import map_matrices
 
 Matrices = Float[Array, "*batch channel channel"]
 
@@ -28,7 +26,7 @@ def _product(left: Array, right: Array) -> Array:
 
 def _invert(lower: Matrices) -> Matrices:
     flat, identity = lower.reshape(-1, *lower.shape[-2:]), jnp.eye(lower.shape[-1])
-    return jax.lax.map(lambda each: solve_triangular(each, identity, lower=True), flat).reshape(lower.shape)
+    return map_matrices(lambda each: solve_triangular(each, identity, lower=True), flat).reshape(lower.shape)
 
 
 def _diagonal(matrices: Matrices) -> Float[Array, "*batch channel"]:
@@ -122,7 +120,7 @@ class CorrelatedGaussianEmissions(GaussianEmissions):
         sharp = jax.lax.cond(
             _any_partly_known(known),
             lambda: jax.lax.map(jax.checkpoint(marginal), self._moments(parameters)),
-            lambda: jax.lax.map(whole, (locs, factors)),
+            lambda: map_matrices(whole, (locs, factors)),
         )
         return sharp - _product((factors**2).sum(2), blur) / 2
 
@@ -150,7 +148,7 @@ class CorrelatedGaussianEmissions(GaussianEmissions):
         scatter += loc_weight * (loc - self.loc)[..., None] * (loc - self.loc)[:, None]
         # The last term keeps the factorisation safe where channels are copies of each other.
         ridge = 2 * concentration * jnp.square(self.scale) + blur + 32 * jnp.finfo(data.dtype).eps * _diagonal(scatter)
-        root = jax.lax.map(jnp.linalg.cholesky, (scatter + ridge[..., None] * jnp.eye(size))[:, ::-1, ::-1])
+        root = map_matrices(jnp.linalg.cholesky, (scatter + ridge[..., None] * jnp.eye(size))[:, ::-1, ::-1])
         shapes = concentration + (count + size - 1 - np.arange(size)) / 2
         return _NormalWishart(loc, weight[:, :1], shapes, root[:, ::-1, ::-1].mT)
 

@@ -1,0 +1,79 @@
+"""Chains shared among the processes of `jax.distributed`. Each runs its own, and all keep copies of the others."""
+
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from bdfpjax.fit import storage
+
+# Exchanges are at least this far apart, and take at most about this share of the time.
+EXCHANGE_SECONDS, EXCHANGE_SHARE = 10.0, 0.05
+RUNNING, DONE, RESTART, INTERRUPTED = "running", "done", "restart", "interrupted"
+
+
+class Restart(Exception):
+    """The chains must start again, under `Job.revised`."""
+
+
+def from_each_process(value: Any) -> list[Any]:
+    """Every process's value, of any kind that a saved fit can hold."""
+    if jax.process_count() == 1:
+        return [value]
+    parts = storage.pack(value)
+    sizes = process_allgather(np.array([len(part) for part in parts]))
+    padded = [np.pad(part, (0, most + 1 - len(part))) for part, most in zip(parts, sizes.max(0), strict=True)]
+    gathered = process_allgather(padded)
+    return [storage.unpack(index[: size[0]], content) for size, index, content in zip(sizes, *gathered, strict=True)]
+
+
+def check_same_fit(y: Any, settings: Any) -> None:
+    if jax.process_count() > 1:
+        each = from_each_process((zlib.crc32(np.ascontiguousarray(y).data), settings))
+        if any(other != each[0] for other in each):
+            raise ValueError("Every process must call the fit with the same whole data, seed and numbers of draws.")
+
+
+class Exchange:
+    """Keeps a list of chains up to date, and makes every process stop if one does."""
+
+    def __init__(self, chains: list[Any], shared: bool) -> None:
+        self._chains, self._is_over = chains, not shared or jax.process_count() == 1
+        self._due = time.monotonic() + EXCHANGE_SECONDS
+        self.own = range(len(chains)) if self._is_over else range(jax.process_index(), len(chains), jax.process_count())
+
+    def _swap(self, status: str) -> None:
+        own = [(number, replace(self._chains[number], data=None)) for number in self.own]
+        statuses, parts = zip(*from_each_process((status, own)), strict=True)
+        for number, chain in (pair for part in parts for pair in part if pair[0] not in self.own):
+            self._chains[number] = replace(chain, data=self._chains[number].data)
+        self._is_over = RUNNING not in statuses or not {RUNNING, DONE}.issuperset(statuses)
+        for failure in set(statuses) - {RUNNING, DONE, RESTART, INTERRUPTED, status}:
+            raise RuntimeError(f"Another process failed: {failure}")
+        if status in (RUNNING, DONE, RESTART) and INTERRUPTED in statuses:
+            raise KeyboardInterrupt
+        if status in (RUNNING, DONE) and RESTART in statuses:
+            raise Restart
+
+    def if_due(self) -> None:
+        if not self._is_over and (began := time.monotonic()) >= self._due:
+            self._swap(RUNNING)
+            # Most of a long exchange may have been spent waiting for the others, so the pause has a limit.
+            self._due = began + np.clip((time.monotonic() - began) / EXCHANGE_SHARE, EXCHANGE_SECONDS, 120)
+
+    def around(self, work: Callable[[], Any]) -> None:
+        """Do this process's share, and wait for the others."""
+        try:
+            work()
+        except BaseException as error:
+            if not self._is_over:
+                is_stop = isinstance(error, KeyboardInterrupt)
+                self._swap(RESTART if isinstance(error, Restart) else INTERRUPTED if is_stop else repr(error))
+            raise
+        while not self._is_over:
+            self._swap(DONE)
