@@ -76,9 +76,16 @@ def feature_models(fit, independent, truncation, num_warmup, num_samples):
         # A network's score counts each pair once, and its arrays hold each twice.
         return result.predict(), lambda y: result.score(y) * (2 if fit is bd.fit_network else 1)
 
+    def separately(times, train, test, seed, **options):
+        """One network of all the waves would need a weight between every two of all their features."""
+        each = [run(times[:1], wave[None], None, seed, **options) for wave in train]
+        means, scores = zip(*each, strict=True)
+        return np.concatenate(means), lambda y: sum(score(wave[None]) for score, wave in zip(scores, y, strict=True))
+
+    baseline = separately if fit is bd.fit_network else run
     return {
         "BEP, paper's preset": partial(run, prior="bep", truncation=truncation, preset="paper"),
-        f"Independent {independent}, paper's preset": partial(run, prior="ibp", preset="paper"),
+        f"Independent {independent}, paper's preset": partial(baseline, prior="ibp", preset="paper"),
         "Default": run,
     }
 

@@ -38,7 +38,7 @@ def check_export(fit, folder):
     """Returns the tables as they were written."""
     fit.export(folder)
     page = (folder / "report.html").read_text(encoding="utf-8")
-    assert page.count('<img src="data:image/png') == len(fit.plot_kinds) and "onverged after" in page
+    assert page.count('<img src="data:image/png') == len(fit.plot_kinds) and str(fit.convergence)[:20] in page
     assert not re.search(r"<(b|i|script|link)\b|https?:", page)
     return {name: pd.read_csv(folder / f"{name}.csv", keep_default_na=False) for name in fit.tables()}
 

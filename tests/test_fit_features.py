@@ -90,6 +90,15 @@ def test_the_same_seed_gives_the_same_fit_and_new_masks_compile_nothing(fit):
     assert rmse(other.predict(), PANEL.signal) < 0.15 and compiled.programs == []
 
 
+@pytest.mark.slow
+def test_the_score_of_hidden_entries_is_calibrated_when_trends_are_far_less_certain_than_the_noise():
+    walks = np.cumsum(np.random.default_rng(0).normal(size=(60, 12, 1)), 0)
+    hidden = (np.arange(60) % 5 == 2)[:, None, None]
+    fit = quick_fit(np.where(hidden, np.nan, walks), np.arange(60), trends=True, noise_scale=0.003)
+    bridge = stats.norm((np.roll(walks, 1, 0) + np.roll(walks, -1, 0)) / 2, 0.5**0.5).logpdf(walks)[hidden[:, 0, 0]]
+    assert fit.score(np.where(hidden, walks, np.nan)) / bridge.size > bridge.mean() - 0.3
+
+
 def test_units_levels_and_the_order_of_times_do_not_matter():
     rng, scale = np.random.default_rng(0), np.array([1e-6, 1.0, 1e7])
     levels, order = 1e4 + 20 * rng.normal(size=(60, 1)) + rng.normal(size=(60, 3)), rng.permutation(12)

@@ -30,7 +30,7 @@ FITS: dict[str, tuple[Callable[[Namespace], Any], Callable[..., Any]]] = {
     "hmm": (read_sequences, fit_hmm),
     "chain": (read_sequences, fit_chain),
 }
-SETTINGS = "prior truncation preset num_warmup num_samples max_samples num_chains seed lag emission".split()  # noqa: SIM905
+SETTINGS = "prior truncation preset method num_warmup num_samples max_samples num_chains seed lag emission".split()  # noqa: SIM905
 INTERRUPTED = 130
 
 
@@ -54,7 +54,7 @@ def _write_results(fit: Any, folder: Path) -> int:
 
 
 def _after_sampling(fit: Any, folder: Path) -> int:
-    fit.save(folder / FIT_FILE)
+    fit.save(folder / FIT_FILE)  # unlike a checkpoint, this fails loudly
     if not fit.finished:
         raise KeyboardInterrupt
     return _write_results(fit, folder)

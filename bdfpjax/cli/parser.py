@@ -100,6 +100,8 @@ def _add_fit(command: argparse.ArgumentParser, name: str) -> None:
     add("--prior", choices=("bdfp", "bep", "ibp") if name in ("features", "network") else ("shgp", "hgp", "hdp"))
     add("--truncation", type=_positive(float if name in ("features", "network") else int), help="see the manual")
     add("--preset", choices=["paper"], help="the paper's model, with none of our additions")
+    if name in ("features", "hmm"):
+        add("--method", choices=["mcmc", "svi"], help="svi is a fast approximation; resume then runs MCMC from it")
     add("--warmup", type=int, dest="num_warmup", metavar="N", help="sweeps of warm-up")
     add("--samples", type=int, dest="num_samples", metavar="N", help="exactly this many draws in each chain")
     add("--max-samples", type=int, metavar="N", help="without --samples, the most draws that convergence may take")

@@ -52,6 +52,7 @@ def update_levels(
     weight: Float[Array, "time variable object"],
     level_scale: Float[Array, " variable"],
     num_active: Int[Array, ""] | int,
+    objects_only: bool = False,
 ) -> Baselines:
     """Draw the shared parts with each series' own level integrated out, then the levels."""
     normal_key, factor_key = jax.random.split(key)
@@ -62,16 +63,20 @@ def update_levels(
 
     precision = information.sum(1) + INTERCEPT_SCALE**-2
     pull = (information * (average - state.factors.term()[0])).sum(1)
-    intercept = (pull + jnp.sqrt(precision) * for_intercept) / precision
-    centred = (average - intercept[:, None])[None]
-    factors = update_factors(factor_key, state.factors, centred, information[None], jnp.zeros(0), num_active)
+    intercept = state.intercept if objects_only else (pull + jnp.sqrt(precision) * for_intercept) / precision
+    centred, only = (average - intercept[:, None])[None], "columns" if objects_only else None
+    factors = update_factors(factor_key, state.factors, centred, information[None], jnp.zeros(0), num_active, only)  # type: ignore[arg-type]
     shared = intercept[:, None] + factors.term()[0]
     own = variance * information * (average - shared) + jnp.sqrt(variance / (1 + variance * total)) * for_levels
     return state._replace(intercept=intercept, factors=factors, shared_levels=shared, levels=shared + own)
 
 
 def update_noise(
-    key: PRNGKeyArray, state: Baselines, squares: Float[Array, " object"], counts: Float[Array, " object"]
+    key: PRNGKeyArray,
+    state: Baselines,
+    squares: Float[Array, " object"],
+    counts: Float[Array, " object"],
+    objects_only: bool = False,
 ) -> Baselines:
     """Draw the evenness with the precisions integrated out, then the precisions.
 
@@ -88,6 +93,7 @@ def update_noise(
 
     width = min(1.0, 8 / len(counts) ** 0.5)
     log_evenness = random_walk(open_uniform(walk_key, 1, 2), log_density, state.log_evenness, width)
+    log_evenness = state.log_evenness if objects_only else log_evenness
     evenness = jnp.exp(log_evenness)
     precision = gamma(gamma_key, evenness + counts / 2) / (evenness + squares / 2)
     return state._replace(log_evenness=log_evenness, noise_precision=jnp.maximum(precision, 1e-20))

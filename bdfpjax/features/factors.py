@@ -4,7 +4,7 @@ Each profile is an Ornstein-Uhlenbeck process with its factor's timescale and it
 `Normal(0, factor_variance[r] · column_variance[b])`. All three variances have inverse-gamma priors.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,9 +57,33 @@ def _normal_equations(
     return gram, jnp.einsum("re,ie->ri", design, weighted, precision="highest")
 
 
+def _innovation_squares(factors: Factors, gaps: Float[Array, " gap"]) -> Float[Array, " row"]:
+    link = jnp.pad(correlations(factors.log_timescale, gaps), ((0, 0), (1, 0)))[..., None]
+    return ((factors.profiles - link * jnp.roll(factors.profiles, 1, 1)) ** 2 / (1 - link**2)).sum((0, 1))
+
+
+def log_profile_prior(factors: Factors, gaps: Float[Array, " gap"]) -> Float[Array, ""]:
+    """Up to a term that does not depend on the profiles."""
+    return -(_innovation_squares(factors, gaps) / factors.row_variance).sum() / 2
+
+
+def _draw_variances(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"], by_factor: bool) -> Factors:
+    (rank, num_times, num_rows), squares = factors.profiles.shape, factors.scores**2
+    degrees = [squares.shape[1] + FACTOR_DEGREES, rank * num_times + SPREAD_DEGREES, rank + SPREAD_DEGREES]
+    chi_squares = 2 * gamma(key, jnp.asarray(np.repeat(degrees, [rank, num_rows, squares.shape[1]]) / 2))
+    for_factors, for_rows, for_columns = jnp.split(chi_squares, [rank, rank + num_rows])
+    variance = factors.factor_variance
+    variance = (FACTOR_SQUARES + (squares / factors.column_variance).sum(1)) / for_factors if by_factor else variance
+    return factors._replace(
+        factor_variance=variance,
+        row_variance=(SPREAD_DEGREES + _innovation_squares(factors, gaps)) / for_rows,
+        column_variance=(SPREAD_DEGREES + (squares / variance[:, None]).sum(0)) / for_columns,
+    )
+
+
 def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"]) -> Factors:
     """The timescales, the split of each factor's size between profile and scores, and the variances."""
-    profiles, scores, factor_variance, row_variance, column_variance, log_timescale = factors
+    profiles, scores, factor_variance, row_variance, _, log_timescale = factors
     rank, num_times, num_rows = profiles.shape
     walk_key, gamma_key = jax.random.split(key)
     for_walks = open_uniform(walk_key, 2, 2, 2, rank)
@@ -86,16 +110,9 @@ def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap
 
     stretch = jnp.exp(random_walk(for_walks[1], stretch_density, jnp.zeros(rank), width))
     profiles, scores = profiles * stretch[:, None, None], scores / stretch[:, None]
-
-    degrees = [scores.shape[1] + FACTOR_DEGREES, rank * num_times + SPREAD_DEGREES, rank + SPREAD_DEGREES]
-    chi_squares = 2 * gamma(gamma_key, jnp.asarray(np.repeat(degrees, [rank, num_rows, scores.shape[1]]) / 2))
-    for_factors, for_rows, for_columns = jnp.split(chi_squares, [rank, rank + num_rows])
-    factor_variance = (FACTOR_SQUARES + (scores**2 / column_variance).sum(1)) / for_factors
-    column_variance = (SPREAD_DEGREES + (scores**2 / factor_variance[:, None]).sum(0)) / for_columns
-    link = jnp.pad(correlations(log_timescale, gaps), ((0, 0), (1, 0)))[..., None]
-    innovations = (profiles - link * jnp.roll(profiles, 1, 1)) ** 2 / (1 - link**2)
-    row_variance = (SPREAD_DEGREES + innovations.sum((0, 1))) / for_rows
-    return Factors(profiles, scores, factor_variance, row_variance, column_variance, log_timescale)
+    return _draw_variances(
+        gamma_key, factors._replace(profiles=profiles, scores=scores, log_timescale=log_timescale), gaps, True
+    )
 
 
 def update_factors(
@@ -105,8 +122,12 @@ def update_factors(
     weight: Float[Array, "time row column"],
     gaps: Float[Array, " gap"],
     num_active: Int[Array, ""] | int,
+    only: Literal["rows", "columns"] | None = None,
 ) -> Factors:
-    """A Gibbs sweep given `target ~ Normal(term, 1 / weight)`. Inactive factors wait with scores of zero."""
+    """A Gibbs sweep given `target ~ Normal(term, 1 / weight)`. Inactive factors wait with scores of zero.
+
+    With `only`, whatever is not particular to each row, or to each column, stays as it is.
+    """
     rank, num_times, num_rows = factors.profiles.shape
     if rank == 0:
         return factors
@@ -128,7 +149,8 @@ def update_factors(
         standard = draw_series(for_profiles[r], correlation[r], precision * scale**2, information * scale)
         return profiles.at[r].set((scale * standard).ravel())
 
-    profiles = jax.lax.fori_loop(0, rank, draw_profile, factors.profiles.reshape(rank, -1))
+    profiles = factors.profiles.reshape(rank, -1)
+    profiles = profiles if only == "columns" else jax.lax.fori_loop(0, rank, draw_profile, profiles)
     by_column = _normal_equations(weight.T, weighted.T, profiles * active)
 
     def draw_scores(r: Int[Array, ""], scores: Array) -> Array:
@@ -136,8 +158,11 @@ def update_factors(
         precision += 1 / (factors.factor_variance[r] * factors.column_variance)
         return scores.at[r].set((information + jnp.sqrt(precision) * for_scores[r]) / precision)
 
-    scores = jax.lax.fori_loop(0, rank, draw_scores, factors.scores)
+    scores = factors.scores if only == "rows" else jax.lax.fori_loop(0, rank, draw_scores, factors.scores)
     factors = factors._replace(profiles=profiles.reshape(factors.profiles.shape), scores=scores)
+    if only:
+        drawn, name = _draw_variances(scale_key, factors, gaps, False), f"{only[:-1]}_variance"
+        return factors._replace(**{name: getattr(drawn, name)})
     factors = _update_scales(scale_key, factors, gaps)
     # A factor that joined with a prior draw would be cancelled by the others, but only at the observed entries.
     variance = jnp.where(active[:, 0], factors.factor_variance, STARTING_VARIANCE)

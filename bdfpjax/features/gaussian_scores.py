@@ -185,6 +185,10 @@ class _GaussianFocus:
 
     def settle(self, rows: Features, uniforms: Float[Array, "row variable"]) -> GaussianMemory:
         drawn = self._loadings(rows, to_normal(uniforms))[0] * self.scores.loading_scale
+        return self.replaced(rows, drawn)
+
+    def replaced(self, rows: Features, loadings: Float[Array, "row variable"]) -> GaussianMemory:
+        """The memory once `rows` are in the slots with these loadings."""
         noise, both = self.scores.noise, jnp.concatenate([rows.packed, self.held_rows.packed])
-        residual = self.memory.running_residual.replaced(noise, self.held, Effect.of(noise, rows, drawn), both.T[:2])
-        return GaussianMemory(self.memory.loadings.at[self.slots].set(drawn), residual)
+        residual = self.memory.running_residual.replaced(noise, self.held, Effect.of(noise, rows, loadings), both.T[:2])
+        return GaussianMemory(self.memory.loadings.at[self.slots].set(loadings), residual)

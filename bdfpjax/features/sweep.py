@@ -67,23 +67,27 @@ def refine_each(
     return jax.lax.fori_loop(0, finished_after[-1], visit, chain)
 
 
+def with_partner(uniforms: Float[Array, " slot"], features: Features, first: Int[Array, ""]) -> Int[Array, " 2"]:
+    """A slot, and another that is picked by the overlap of their spans. With no such partner the second is none."""
+    start, stop = features.start, features.stop
+    overlap = jnp.maximum(jnp.minimum(stop, stop[first]) - jnp.maximum(start, start[first]), 0)
+    hull = jnp.maximum(stop, stop[first]) - jnp.minimum(start, start[first])
+    likeness = (overlap / jnp.maximum(hull, 1)).at[first].set(0)
+    second = jnp.where(likeness.any(), to_choice(uniforms, jnp.log(likeness)), features.capacity)
+    return materialise(jnp.stack([first, second]))
+
+
 def exchange_members(
     key: PRNGKeyArray, chain: Chain, intensity: Intensity, scores: Scores, num_pairs: Int[Array, ""] | int
 ) -> Chain:
     """Update the members of random pairs of features jointly. Pairs are picked by their spans, which stay put."""
-    start, stop, filled = chain.features.start, chain.features.stop, chain.features.filled
 
     def visit(step: Int[Array, ""], chain: Chain) -> Chain:
         features, memory = chain
         shapes = (2, features.capacity), (3, features.num_objects + 1), (2, scores.num_uniforms)
         for_slots, for_members, for_values = uniform_arrays(jax.random.fold_in(key, step), *shapes)
-        first = to_choice(for_slots[0], jnp.log(filled.astype(float)))
-        overlap = jnp.maximum(jnp.minimum(stop, stop[first]) - jnp.maximum(start, start[first]), 0)
-        hull = jnp.maximum(stop, stop[first]) - jnp.minimum(start, start[first])
-        likeness = (overlap / jnp.maximum(hull, 1)).at[first].set(0)
-        # With no partner the second slot is none, and nobody moves.
-        second = jnp.where(likeness.any(), to_choice(for_slots[1], jnp.log(likeness)), features.capacity)
-        slots = materialise(jnp.stack([first, second]))
+        first = to_choice(for_slots[0], jnp.log(features.filled.astype(float)))
+        slots = with_partner(for_slots[1], features, first)
         focus = scores.focus(memory, features, slots)
         rows = refine.update_members(for_members, features.take(slots), intensity, scores, focus, jnp.inf)
         return Chain(features.put(slots, rows), focus.settle(rows, for_values))

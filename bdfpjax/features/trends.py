@@ -37,12 +37,16 @@ def update_trends(
     target: Float[Array, "time variable object"],
     weight: Float[Array, "time variable object"],
     gaps: Float[Array, " gap"],
-    num_active: Int[Array, ""],
+    num_active: Int[Array, ""] | int,
+    objects_only: bool = False,
 ) -> tuple[Trends, Float[Array, "time variable object"]]:
     """A Gibbs sweep over the first `num_active` factors of each kind, and their new sum."""
     shared_key, drift_key = jax.random.split(key)
     rest = target - objects_last(trends.drift.term())
-    shared = update_factors(shared_key, trends.shared, rest, weight, gaps, num_active)
+    shared = update_factors(
+        shared_key, trends.shared, rest, weight, gaps, num_active, "columns" if objects_only else None
+    )
     term = shared.term()
-    drift = update_factors(drift_key, trends.drift, objects_last(target - term), objects_last(weight), gaps, num_active)
+    by_object = objects_last(target - term), objects_last(weight)
+    drift = update_factors(drift_key, trends.drift, *by_object, gaps, num_active, "rows" if objects_only else None)
     return Trends(shared, drift), term + objects_last(drift.term())

@@ -27,6 +27,7 @@ MAX_PRIOR_COUNT = 1.0
 BUDGET, MANY_STATES, BUDGET_FOR_MANY_STATES = (500, 2000), 200, (200, 400)
 # Past this, one sweep would take seconds and a draw's matrix over 100 MB.
 MAX_STATES = 4000
+MAX_COARSELY_PADDED = 1024
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,9 @@ def _with_prior_exits(counts: Float[np.ndarray, "state state"]) -> Float[np.ndar
 def _listed(matrix: Float[np.ndarray, "state state"]) -> tuple[np.ndarray, np.ndarray]:
     """The seen pairs and their counts, padded so that similar data share a compilation."""
     pairs = np.array(np.nonzero(matrix), np.int32)
-    grain = max(1 << pairs.shape[1].bit_length(), 512) // 8
+    power = max(1 << pairs.shape[1].bit_length(), 128)
+    # Where sampling costs less than compiling, more padding lets a fit share its code with those at other lags.
+    grain = power if power <= MAX_COARSELY_PADDED else power // 8
     padding = grain - pairs.shape[1] % grain
     return np.pad(pairs, ((0, 0), (0, padding))), np.pad(matrix[*pairs], (0, padding))
 

@@ -99,6 +99,18 @@ class Convergence:
         return " ".join([verdict, *self.remarks])
 
 
+class _NoVerdict(Convergence):
+    def __repr__(self) -> str:
+        return (
+            "Approximate: these are draws from a variational fit, so R-hat and effective sizes say nothing. Its "
+            "intervals are too narrow, and it keeps the features or states that it found in a part of the data. "
+            "Resume the fit to run MCMC from it."
+        )
+
+
+APPROXIMATE = _NoVerdict({}, {}, None, 0, [])
+
+
 def disagree(shares: Float[np.ndarray, "chain item"]) -> np.ndarray:
     """The items that one chain always has and another never does."""
     return (shares.max(0) >= SURE) & (shares.min(0) <= 1 - SURE)

@@ -72,6 +72,20 @@ class FeatureFit(AllocationFit):
         for snapshot in self._snapshots[::stride]:
             yield predictive_normal(snapshot, self._panel, times, rng)
 
+    def _smoothed_normals(self, times: np.ndarray, given: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Trends can be far less certain than the noise, and a mixture of narrow normals would then have gaps.
+
+        So each is widened by Silverman's bandwidth, and drawn in to keep the mixture's mean and variance (West, 1993).
+        """
+        count, centre, spread, share = len(self._snapshots), 0.0, 0.0, 0.0
+        if self.has_trends:
+            share = min(1.06**2 * count**-0.4, 1)
+            for number, (mean, _) in enumerate(self._normals(times, sampled=True), 1):
+                change = mean[given] - centre
+                centre, spread = centre + change / number, spread + change**2 * (number - 1) / (number * count)
+        for mean, variance in self._normals(times, sampled=True):
+            yield centre + np.sqrt(1 - share) * (mean[given] - centre), variance[given] + share * spread
+
     def _as_given(self, array: Values) -> np.ndarray:
         return array if self._panel.has_variable_axis else array[..., 0]
 
@@ -107,8 +121,8 @@ class FeatureFit(AllocationFit):
         y_new = np.atleast_3d(y_new)
         given = ~np.isnan(y_new)
         log_total = np.full(given.sum(), -np.inf)
-        for mean, variance in self._normals(times, sampled=True):
-            deviance = (y_new[given] - mean[given]) ** 2 / variance[given] + np.log(2 * np.pi * variance[given])
+        for mean, variance in self._smoothed_normals(times, given):
+            deviance = (y_new[given] - mean) ** 2 / variance + np.log(2 * np.pi * variance)
             log_total = np.logaddexp(log_total, -deviance / 2)
         return float(np.sum(log_total - np.log(len(self._snapshots))))
 

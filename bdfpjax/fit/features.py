@@ -14,9 +14,10 @@ from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.feature_chain import SNAPSHOT_BYTES, ChainDraws
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.feature_options import FeatureOptions
-from bdfpjax.fit.panel_chain import PanelChain
+from bdfpjax.fit.panel_chain import PanelChain, PanelStart
 from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.panel_model import PanelData, PanelModel
+from bdfpjax.fit.panel_svi import approximate_panel
 from bdfpjax.fit.processes import from_each_process
 from bdfpjax.fit.sampling import Job, Path, Run, Schedule
 from bdfpjax.fit.trend_pilot import choose_trend_start
@@ -35,6 +36,7 @@ class PanelJob(Job):
     trends: bool | None
     """None if the pilot run is to decide."""
     trend_start: int | None = None
+    start: PanelStart | None = None
 
     def budget(self) -> tuple[int, int]:
         return FIRST_SAMPLES, MAX_SAMPLES
@@ -43,7 +45,7 @@ class PanelJob(Job):
         return self.panel.y.shape[1]
 
     def prepared(self, schedule: Schedule) -> "PanelJob":
-        if self.trends is False:
+        if self.trends is False or self.start:
             return self
         where = schedule.progress_bar, self.shard_length() if schedule.shard else None
         start = choose_trend_start(schedule.key(0), self.model, self.data, bool(self.trends), *where)
@@ -51,7 +53,11 @@ class PanelJob(Job):
         return replace(self, trend_start=from_each_process(start)[0])
 
     def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> PanelChain:
-        return PanelChain.start(key, self.model, self.data, self.trend_start, SNAPSHOT_BYTES / schedule.num_chains)
+        chain = PanelChain.start(key, self.model, self.data, self.trend_start, SNAPSHOT_BYTES / schedule.num_chains)
+        return chain.moved_to(self.start) if self.start else chain
+
+    def approximated(self, schedule: Schedule, num_draws: int) -> tuple["PanelJob", list[ChainDraws]]:
+        return approximate_panel(self, schedule, num_draws)
 
     def revised(self) -> "PanelJob":
         with jax.enable_x64():
@@ -79,6 +85,7 @@ def fit_features(
     loading_scale: Hyperparameter = None,
     level_scale: Hyperparameter = None,
     capacity: int = 256,
+    method: Literal["mcmc", "svi"] = "mcmc",
     num_warmup: int = 400,
     num_samples: int | None = None,
     max_samples: int | None = None,
@@ -112,6 +119,9 @@ def fit_features(
         scales may have one entry for each variable. Unless `noise_scale` is fixed, objects differ in noise.
     capacity
         The number of feature slots to start with. It grows as needed.
+    method
+        `"svi"` is a far faster approximation for large data, from minibatches of objects.
+        Its `resume()` starts MCMC from there.
     num_warmup, num_samples, num_chains, seed, progress_bar
         The length and number of the chains, their random seed, and whether to show their progress.
     max_samples
@@ -121,12 +131,14 @@ def fit_features(
     shard
         Share the objects among all devices and processes, instead of the chains. It is for data that outgrow one.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples, bool(shard)).checked()
+    schedule = Schedule(
+        num_warmup, num_samples, num_chains, seed, progress_bar, max_samples, bool(shard), method
+    ).checked()
     options = FeatureOptions(prior, truncation, stationary, preset, alpha, birth_rate).checked()
     paper = options.paper
     if paper and (trends or level_scale is not None):
         raise ValueError("preset='paper' has no trends and no level_scale.")
-    panel = PanelInput.read(y, times, not paper, stationary, schedule.num_chains)
+    panel = PanelInput.read(y, times, not paper, stationary, schedule.num_chains if method == "mcmc" else 1)
 
     scales = {"noise_scale": noise_scale, "loading_scale": loading_scale} | (
         {} if paper else {"level_scale": level_scale}

@@ -14,6 +14,7 @@ from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, gamma_prio
 from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.hmm_fit import HMMFit
 from bdfpjax.fit.hmm_input import SequenceInput
+from bdfpjax.fit.hmm_svi import approximate_hmm
 from bdfpjax.fit.markov_model import MarkovData, MarkovModel
 from bdfpjax.fit.markov_options import MarkovOptions
 from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun, judge_markov
@@ -37,6 +38,8 @@ class HMMJob(Job):
     data: MarkovData
     may_grow: bool
     x64: bool = True
+    start: dict[str, np.ndarray] | None = None
+    """From a variational fit; see `MarkovModel.start`."""
 
     def budget(self) -> tuple[int, int]:
         return FIRST_SAMPLES, MAX_SAMPLES
@@ -49,7 +52,10 @@ class HMMJob(Job):
         return self
 
     def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> MarkovRun:
-        return MarkovRun(self.model, self.data, self.model.start(key, self.data), may_grow=self.may_grow)
+        return MarkovRun(self.model, self.data, self.model.start(key, self.data, self.start), may_grow=self.may_grow)
+
+    def approximated(self, schedule: Schedule, num_draws: int) -> tuple["HMMJob", list[MarkovDraws]]:
+        return approximate_hmm(self, schedule, num_draws)
 
     def revised(self) -> "HMMJob":
         """The truncation is part of the prior, so all the chains start again with the new one."""
@@ -87,6 +93,7 @@ def fit_hmm(
     alpha0: Hyperparameter = None,
     alpha: Hyperparameter = None,
     stickiness: Hyperparameter = None,
+    method: Literal["mcmc", "svi"] = "mcmc",
     num_warmup: int = 400,
     num_samples: int | None = None,
     max_samples: int | None = None,
@@ -118,6 +125,9 @@ def fit_hmm(
         The most states that the prior allows. By default it starts at 20, and doubles until the states fit.
     time_step, prior, initial, alpha0, alpha, stickiness
         As for `fit_chain`.
+    method
+        `"svi"` is a far faster approximation for large data, from minibatches of subsequences.
+        Its `resume()` starts MCMC from there.
     num_warmup, num_samples, num_chains, seed, progress_bar
         The length and number of the chains, their random seed, and whether to show their progress.
     max_samples
@@ -127,12 +137,16 @@ def fit_hmm(
     shard
         Share the steps among all devices and processes, instead of the chains. It is for data that outgrow one.
     """
-    schedule = Schedule(num_warmup, num_samples, num_chains, seed, progress_bar, max_samples, bool(shard)).checked()
+    schedule = Schedule(
+        num_warmup, num_samples, num_chains, seed, progress_bar, max_samples, bool(shard), method
+    ).checked()
     options = MarkovOptions(prior, preset, initial, alpha0, alpha, stickiness, time_step).checked()
     num_states = STARTING_TRUNCATION if truncation is None else as_count("truncation", truncation, 1)
     y, labels = take_labels("y", y, time_step)
     shapes = [shape_of(each) or (1,) for each in (y if isinstance(y, list | tuple) and y and shape_of(y[0]) else [y])]
-    _check_size((sum(shape[0] for shape in shapes), *shapes[0][1:]), num_states, schedule.num_chains)
+    _check_size(
+        (sum(shape[0] for shape in shapes), *shapes[0][1:]), num_states, schedule.num_chains if method == "mcmc" else 1
+    )
     given = SequenceInput.read("y", y, emission, size_factors, symbols)
     given = given if options.paper else given.standardised()
     family, sizes = given.family(covariance, options.paper)

@@ -17,12 +17,12 @@ def reported(chains: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray
     return {name: np.stack([chain[name] for chain in chains]) for name in names}
 
 
-def to_groups(draws: Mapping[str, np.ndarray]) -> dict[str, xr.Dataset]:
+def to_groups(draws: Mapping[str, np.ndarray], method: str) -> dict[str, xr.Dataset]:
     """The arrays' axes are chain, draw and, if they have one more, channel: ArviZ 1 fails on one called variable."""
     dims = ("chain", "draw", "channel")
     dataset = numbered(xr.Dataset({name: (dims[: array.ndim], array) for name, array in draws.items()}))
     statistics = sorted(STATISTICS & set(draws))
-    return {"posterior": dataset.drop_vars(statistics), "sample_stats": dataset[statistics]}
+    return {"posterior": dataset.drop_vars(statistics).assign_attrs(method=method), "sample_stats": dataset[statistics]}
 
 
 def to_idata(groups: dict[str, Any]) -> Any:

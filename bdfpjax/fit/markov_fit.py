@@ -42,7 +42,7 @@ class MarkovFit(Fit, Kinetics):
         several: bool,
     ) -> None:
         Fit.__init__(self, run)
-        Kinetics.__init__(self, occupied, len(run.chains), labels, lag * names.time_step, self.prior == "shgp")
+        Kinetics.__init__(self, occupied, run.schedule.num_chains, labels, lag * names.time_step, self.prior == "shgp")
         self.lag, self.time_unit, self._values, self._names = lag, names.clock.unit, values, names
         self._lengths, self._several = tuple(lengths), several
 

@@ -40,6 +40,11 @@ class MarkovData(NamedTuple):
     covariate: Array | None = None
 
 
+def probe(path: Int[Array, " step"]) -> Int[Array, " probe"]:
+    """The states at a few steps, by which draws are matched."""
+    return path[:: -(-len(path) // NUM_PROBES)].astype(jnp.int16)
+
+
 @dataclass(frozen=True)
 class MarkovModel:
     """The structure of the model. Equal structures share their compiled code."""
@@ -91,8 +96,14 @@ class MarkovModel:
         return GibbsNUTS(self, on_fault="record", **settings).for_warmup(self.num_warmup)
 
     @partial(jax.jit, static_argnums=0)
-    def start(self, key: PRNGKeyArray, data: MarkovData) -> GibbsNUTSState:
-        return self._kernel().init(key, self.num_warmup, None, (data,))
+    def start(self, key: PRNGKeyArray, data: MarkovData, given: dict[str, Any] | None = None) -> GibbsNUTSState:
+        """`given` has transition counts and the sites' unconstrained values, for this many states or fewer."""
+        values = dict(given or {})
+        if values:
+            spare = self.edges.num_states - len(values["counts"])
+            values["weights"] = self.edges.near_counts(jnp.pad(values.pop("counts"), (0, spare)))
+            values["emissions"] = jnp.pad(values["emissions"], ((0, spare), (0, 0)))
+        return self._kernel().init(key, self.num_warmup, values, (data,))
 
     @property
     def chunk_sweeps(self) -> int:
@@ -105,14 +116,13 @@ class MarkovModel:
         record |= {"log_matrix": transitions.log_matrix}
         record |= {"log_stationary": transitions.log_stationary} if self.edges.reversible else {}
         if self.family is None:
-            del record["weights"]
             shapes = self._transition_prior(record).log_shapes(transitions.log_state_weights)
             return record | {"log_initial": transitions.log_initial, "log_shapes": jnp.stack(shapes)}
         path, starts = state.latents["y"], Sequences(self.lengths).starts()
         return record | {
             "counts": Counts.of_path(path, starts, self.edges.num_states).matrix.astype(jnp.float32),
             "used": state.chains["weights"].visits > 0,
-            "probed": path[:: -(-len(path) // NUM_PROBES)].astype(jnp.int16),
+            "probed": probe(path),
         }
 
     def advance(

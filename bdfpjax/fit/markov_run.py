@@ -100,6 +100,7 @@ class MarkovRun:
         if self.groups is None:
             groups = np.where(records["used"], find_groups(records["counts"]), UNUSED)
         else:
+            del records["weights"]  # `occupied` holds the same in far less room
             groups = np.tile(self.groups, (len(log_matrices), 1))
         occupied = Occupied.of(log_matrices, records.pop("log_stationary", None), groups)
         slowest = np.fmin.reduce(occupied.rates, axis=1, initial=1e3)

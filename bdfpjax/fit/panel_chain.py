@@ -1,15 +1,17 @@
 """One chain of `fit_features`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from bdfpjax.features.baselines import Baselines
 from bdfpjax.features.search import SEARCH_SHARE
 from bdfpjax.features.trends import Trends
+from bdfpjax.fit.arguments import as_array
 from bdfpjax.fit.feature_chain import FeatureChain
 from bdfpjax.fit.panel_model import PanelData, PanelModel, blank_trends, move_baselines, move_trends
 from bdfpjax.fit.processes import Restart
@@ -18,7 +20,7 @@ from bdfpjax.infer.lanes import Step
 from bdfpjax.infer.threads import Task
 
 # Factors join one at a time, so that each finds the largest pattern that the others left.
-SWEEPS_PER_FACTOR = 2
+SWEEPS_PER_FACTOR, ALL_FACTORS = 2, 1000
 # The smallest noise, as a share of the data's spread, that float32 is trusted with.
 MIN_FLOAT32_NOISE = 5e-3
 # Levels this much more variable than the series themselves are too large to be features.
@@ -38,6 +40,22 @@ class Snapshot(NamedTuple):
     levels: Float[np.ndarray, "variable object"]
     shared_levels: Float[np.ndarray, "variable object"]
     noise_precision: Float[np.ndarray, " object"]
+    trends: Trends | None
+
+    @classmethod
+    def of(cls, values: dict[str, np.ndarray], whole: "PanelStart") -> "Snapshot":
+        packed, loadings, baselines = np.asarray(whole.sites["features"]), np.asarray(whole.loadings), whole.baselines
+        others = baselines.levels, baselines.shared_levels, baselines.noise_precision, whole.trends
+        return cls(values, packed[packed.any(1)], loadings[packed.any(1)], *jax.tree.map(np.array, others))
+
+
+class PanelStart(NamedTuple):
+    """All that a chain needs to start from a draw."""
+
+    sites: dict[str, np.ndarray]
+    """The packed allocation, and the hyperparameters unconstrained."""
+    loadings: Float[np.ndarray, "slot variable"]
+    baselines: Baselines
     trends: Trends | None
 
 
@@ -68,8 +86,20 @@ class PanelChain(FeatureChain):
     def _num_factors(self, first_sweep: int) -> int:
         """How many factors are in the model by now; after warm-up, all there are."""
         if self.num_sweeps >= self.model.num_warmup:
-            return np.iinfo(np.int32).max
+            return ALL_FACTORS
         return 1 + (self.num_sweeps - first_sweep) // SWEEPS_PER_FACTOR
+
+    def moved_to(self, start: PanelStart) -> "PanelChain":
+        """With every factor in the model from the first sweep."""
+        sites, loadings, baselines, trends = jax.tree.map(
+            lambda each: as_array(each) if each.dtype.kind == "f" else each, start
+        )
+        kernel = self.state.kernel._replace(z=sites, latents={"y": loadings})
+        state = self.state._replace(
+            kernel=kernel, baselines=baselines, trend=trends.term() if trends else self.state.trend
+        )
+        long_ago = -SWEEPS_PER_FACTOR * ALL_FACTORS if trends else None
+        return replace(self, state=state, trends=trends, trend_start=long_ago, num_dominant_levels=ALL_FACTORS)
 
     def _step(self, function: Callable[..., Any], model: Any, own: tuple[Any, ...], *numbers: int) -> Step:
         return Step(function, model, self.data, own, numbers, self.num_sweeps)
@@ -89,7 +119,7 @@ class PanelChain(FeatureChain):
             )
         if self.trend_start is not None and self.num_sweeps >= self.trend_start:
             own = key, self.trends or blank_trends(self.data), self._rest, weight
-            key, self.trends, trend = yield self._step(move_trends, None, own, self._num_factors(self.trend_start))
+            key, self.trends, trend = yield self._step(move_trends, False, own, self._num_factors(self.trend_start))
         self.state = self.state._make((kernel, baselines, trend, key))
         self.num_sweeps += 1
         if self.data.y.dtype == np.float32 and not self.noise_scale(values).min() > MIN_FLOAT32_NOISE:
@@ -108,10 +138,6 @@ class PanelChain(FeatureChain):
         return kernel._replace(latents={"y": self._widen(kernel.latents["y"], 0)})
 
     def _snapshot(self, values: dict[str, np.ndarray]) -> Snapshot:
-        kernel, baselines = self.state.kernel, self.state.baselines
-        packed, loadings = np.asarray(kernel.z["features"]), np.asarray(kernel.latents["y"])
-        filled = packed.any(1)
-        others = jax.tree.map(
-            np.array, (baselines.levels, baselines.shared_levels, baselines.noise_precision, self.trends)
-        )
-        return Snapshot(values, packed[filled], loadings[filled], *others)
+        kernel = self.state.kernel
+        whole = PanelStart(kernel.z, kernel.latents["y"], self.state.baselines, self.trends)
+        return Snapshot.of(values, whole)

@@ -34,6 +34,10 @@ class PanelData(NamedTuple):
     guesses: dict[str, Array]
     """Where sampled hyperparameters start."""
 
+    @property
+    def gaps(self) -> Float[Array, " gap"]:
+        return jnp.diff(self.times) / self.typical_gap
+
 
 class PanelState(NamedTuple):
     kernel: GibbsNUTSState
@@ -94,16 +98,19 @@ def move_baselines(
     level_scale: Float[Array, " variable"],
     signal: Panel,
     trend: Panel,
-    num_active: Int[Array, ""],
+    num_active: Int[Array, ""] | int,
+    objects_only: bool = False,
 ) -> tuple[PRNGKeyArray, Baselines, Panel, Panel]:
     """The next key and the new baselines; then the features and levels together, and each entry's noise precision."""
     next_key, level_key, noise_key = jax.random.split(key, 3)
     observed, target = ~jnp.isnan(data.y), jnp.where(jnp.isnan(data.y), 0, data.y - signal - trend)
     weight = observed / noise_scale[:, None] ** 2
-    baselines = update_levels(level_key, baselines, target, weight * baselines.noise_precision, level_scale, num_active)
+    baselines = update_levels(
+        level_key, baselines, target, weight * baselines.noise_precision, level_scale, num_active, objects_only
+    )
     if vary_noise:
         squares = time_sum(weight * (target - baselines.levels) ** 2).sum(0)
-        baselines = update_noise(noise_key, baselines, squares, time_sum(observed.astype(float)).sum(0))
+        baselines = update_noise(noise_key, baselines, squares, time_sum(observed.astype(float)).sum(0), objects_only)
     return next_key, baselines, signal + baselines.levels, weight * baselines.noise_precision
 
 
@@ -115,9 +122,15 @@ def blank_trends(data: PanelData) -> Trends:
 
 
 def move_trends(
-    _: None, data: PanelData, key: PRNGKeyArray, trends: Trends, rest: Panel, weight: Panel, num_active: Int[Array, ""]
+    objects_only: bool,
+    data: PanelData,
+    key: PRNGKeyArray,
+    trends: Trends,
+    rest: Panel,
+    weight: Panel,
+    num_active: Int[Array, ""] | int,
 ) -> tuple[PRNGKeyArray, Trends, Panel]:
     """The next key, the new trends and their sum. `rest` is the remainder of the fit."""
     next_key, key = jax.random.split(key)
-    target, gaps = jnp.where(weight > 0, data.y - rest, 0), jnp.diff(data.times) / data.typical_gap
-    return next_key, *update_trends(key, trends, target, weight, gaps, num_active)
+    target = jnp.where(weight > 0, data.y - rest, 0)
+    return next_key, *update_trends(key, trends, target, weight, data.gaps, num_active, objects_only)

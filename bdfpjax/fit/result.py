@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from bdfpjax.fit.arguments import as_count, check_choice
-from bdfpjax.fit.convergence import Convergence
+from bdfpjax.fit.convergence import APPROXIMATE, Convergence
 from bdfpjax.fit.idata import to_groups, to_idata
 from bdfpjax.fit.pointwise import OneDraw, pointwise_groups
 from bdfpjax.fit.sampling import Path, Run
@@ -34,10 +34,14 @@ class Fit:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self).__name__}: {self._describe()}; {self.prior} prior, {len(self._run.chains)} chains x "
-            f"{self._run.num_draws} draws, {'converged' if self.convergence else 'NOT converged'}>"
-        )
+        verdict = "APPROXIMATE" if self.approximate else "converged" if self.convergence else "NOT converged"
+        draws = f"{self._run.schedule.num_chains} chains x {self._run.num_draws} draws"
+        return f"<{type(self).__name__}: {self._describe()}; {self.prior} prior, {draws}, {verdict}>"
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the draws come from `method="svi"`."""
+        return bool(self._run.approximation)
 
     @property
     def finished(self) -> bool:
@@ -47,14 +51,14 @@ class Fit:
     @cached_property
     def convergence(self) -> Convergence:
         """The verdict: true if the chains agree. Print it for the reasons."""
-        return self._run.job.judge(self._run.draws())
+        return APPROXIMATE if self.approximate else self._run.job.judge(self._run.draws())
 
     def _groups(self, draws: dict[str, np.ndarray] | None = None) -> dict[str, xr.Dataset]:
         """The posterior and the statistics, of all the draws or of the given ones."""
         raise NotImplementedError
 
     def _labelled_groups(self, draws: dict[str, np.ndarray], names: np.ndarray) -> dict[str, xr.Dataset]:
-        groups = to_groups(draws).items()
+        groups = to_groups(draws, self._run.schedule.method).items()
         return {name: each.assign_coords(channel=names) if "channel" in each.dims else each for name, each in groups}
 
     @cached_property
@@ -86,7 +90,7 @@ class Fit:
 
         It holds two numbers for each draw and observation. Missing entries are left out.
         """
-        num_chains = len(self._run.chains)
+        num_chains = self._run.schedule.num_chains
         count = min(max(as_count("num_draws", num_draws, 1) // num_chains, 1), self._available_draws())
         with self._run.scope():
             values, each = self._pointwise(count)
@@ -102,6 +106,7 @@ class Fit:
         """A new fit with `num_samples` more draws in each chain. They are those that one longer run would have had.
 
         By default an unfinished fit is finished, and a finished one goes on until it converges or doubles its draws.
+        An approximate fit instead starts MCMC from its solution, warm-up first.
         """
         return self._run.resume(num_samples, checkpoint=checkpoint, progress_bar=progress_bar)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from bdfpjax.fit import storage
-from bdfpjax.fit.arguments import as_count
+from bdfpjax.fit.arguments import as_count, check_choice
 from bdfpjax.fit.convergence import Convergence, ConvergenceWarning, stranded_chain
 from bdfpjax.fit.processes import Exchange, Restart, check_same_fit
 from bdfpjax.infer.threads import Task, run_side_by_side
@@ -66,6 +66,10 @@ class Job:
     def new_chain(self, key: PRNGKeyArray, schedule: "Schedule") -> Chain:
         raise NotImplementedError
 
+    def approximated(self, schedule: "Schedule", num_draws: int) -> tuple["Job", list[Any]]:
+        """The same job with a start for its chains, and each chain's `result` from a variational fit."""
+        raise NotImplementedError
+
     def revised(self) -> "Job":
         raise NotImplementedError
 
@@ -86,9 +90,11 @@ class Schedule(NamedTuple):
     progress_bar: bool
     max_samples: int | None = None
     shard: bool = False
+    method: str = "mcmc"
 
     def checked(self) -> "Schedule":
         """The same, in Python's own integers."""
+        check_choice("method", self.method, "mcmc", "svi")
         least = {"num_warmup": 0, "num_chains": 1, "seed": 0}
         least |= {name: 1 for name in ("num_samples", "max_samples") if getattr(self, name) is not None}
         return self._replace(**{name: as_count(name, getattr(self, name), least[name]) for name in least})  # type: ignore[arg-type]
@@ -109,17 +115,23 @@ class Run:
     """The draws of the current round."""
     num_replaced: int = 0
     finished: bool = False
+    approximation: list[Any] = field(default_factory=list)
+    """A variational fit's draws, which take the place of the chains'."""
+
+    def __post_init__(self) -> None:
+        self._checkpoint: Path | None = None
+        self._due = 0.0
 
     def __repr__(self) -> str:
         return "<A fit with no draws yet. Call resume() to go on.>"
 
     @property
     def num_draws(self) -> int:
-        return min((chain.num_draws for chain in self.chains), default=0)
+        return self.wanted if self.approximation else min((chain.num_draws for chain in self.chains), default=0)
 
     def draws(self) -> list[Any]:
         """As many of each chain's draws as all of them have."""
-        return [chain.result(self.num_draws) for chain in self.chains]
+        return self.approximation or [chain.result(self.num_draws) for chain in self.chains]
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -144,6 +156,8 @@ class Run:
     ) -> Any:
         """See `Fit.resume`."""
         schedule, wanted = self.schedule._replace(progress_bar=progress_bar), self.wanted
+        if self.approximation:
+            return Run(self.job, schedule._replace(method="mcmc", num_samples=num_samples).checked()).go(checkpoint)
         if num_samples is not None:
             wanted = self.num_draws + as_count("num_samples", num_samples, 1)
             schedule = schedule._replace(num_samples=wanted)
@@ -153,14 +167,12 @@ class Run:
 
     def go(self, checkpoint: Path | None) -> Any:
         """Sample, and return the fit. After Ctrl-C that has the draws so far."""
-        self._checkpoint, self._due = checkpoint if jax.process_index() == 0 else None, 0.0
+        self._checkpoint = checkpoint if jax.process_index() == 0 else None
         check_same_fit(self.job.data.y, self.schedule._replace(progress_bar=False))
         storage.check_priors(self.job.data.hyperparameters, checkpoint is not None)
         self._save_if_due()
         try:
-            while not self.finished:
-                with self.scope():
-                    self._round()
+            self.finish()
         except KeyboardInterrupt:
             if self.num_draws == 0:
                 raise
@@ -168,19 +180,30 @@ class Run:
         finally:
             # Threads may still be finishing their turns.
             frozen = replace(self, chains=list(self.chains))
-            self._due = 0
+            self._due = 0.0
             self._save_if_due()
         fit = frozen.result()
-        if not fit.convergence:
+        if not (self.approximation or fit.convergence):
             warnings.warn(str(fit.convergence), ConvergenceWarning, stacklevel=3)
         return fit
+
+    def finish(self) -> None:
+        while not self.finished:
+            make_room_for_code()
+            with self.scope():
+                self._round() if self.schedule.method == "mcmc" else self._approximate()
+
+    def _approximate(self) -> None:
+        self.wanted = self.schedule.num_samples or self.job.budget()[0]
+        self.job, self.approximation = self.job.approximated(self.schedule, self.wanted)
+        self.finished = True
 
     def _save_if_due(self) -> None:
         if self._checkpoint is not None and (began := time.monotonic()) >= self._due:
             try:
                 self.save(self._checkpoint)
             except OSError as error:
-                if not self.chains:
+                if not (self.chains or self.approximation):
                     raise
                 warnings.warn(f"A checkpoint could not be written, and the run goes on: {error}", stacklevel=2)
             self._due = began + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / CHECKPOINT_SHARE)
@@ -208,7 +231,6 @@ class Run:
 
     def _round(self) -> None:
         """Take the chains to the draws that are wanted, and decide what comes next."""
-        make_room_for_code()
         schedule, size = self.schedule, self.schedule.num_chains
         first, most = self.job.budget()
         most = schedule.num_samples or schedule.max_samples or most

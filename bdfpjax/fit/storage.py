@@ -78,7 +78,9 @@ def write(path: str | os.PathLike[str], run: Any, chains: Sequence[Mapping[str, 
     for each in state.values():
         each.encoding = {"fletcher32": True, "zlib": each.size < MAX_COMPRESSED_BYTES}
     attributes = {"bdfpjax_format": FORMAT_VERSION, "bdfpjax_version": version("bdfpjax")}
-    groups = {"/": xr.Dataset(attrs=attributes), "state": state} | (to_groups(reported(chains)) if chains else {})
+    groups = {"/": xr.Dataset(attrs=attributes), "state": state} | (
+        to_groups(reported(chains), run.schedule.method) if chains else {}
+    )
     with replacing(path) as partial:
         xr.DataTree.from_dict(groups).to_netcdf(partial, engine="h5netcdf")
 

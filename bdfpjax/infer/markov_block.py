@@ -144,9 +144,7 @@ class MarkovBlock:
         """
         edges = trace[self.weights]["fn"].edges
         if not self.hidden:
-            matrix = self._counts(trace).matrix
-            log_counts = jnp.log((matrix + edges.reversible * matrix.T)[*edges.pairs] + 1e-9)
-            return {self.weights: jnp.append(jnp.zeros(edges.num_states), jnp.arcsinh(log_counts))}
+            return {self.weights: edges.near_counts(self._counts(trace).matrix)}
         if self.emissions is None:
             return {self.weights: jnp.zeros_like(trace[self.weights]["value"])}
         bias = min(STARTING_BIAS, math.log(STARTING_VISITS / trace[self.likelihood]["fn"].sequences.num_steps))

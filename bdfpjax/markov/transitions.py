@@ -58,6 +58,11 @@ class Edges:
         number[*self.pairs] = np.arange(count)
         return np.minimum(number, number.T) if self.reversible else number
 
+    def near_counts(self, counts: Float[Array, "state state"]) -> Float[Array, " weight"]:
+        """Packed weights in proportion to transition counts."""
+        log_counts = jnp.log((counts + self.reversible * counts.T)[*self.pairs] + 1e-9)
+        return jnp.append(jnp.zeros(self.num_states), jnp.arcsinh(log_counts))
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
