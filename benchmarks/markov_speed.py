@@ -1,6 +1,5 @@
-"""Markov samplers against their peers, compilation excluded: `python -m benchmarks.markov_speed [PART ...]`."""
+"""Markov samplers against their peers, compilation excluded."""
 
-import sys
 import time
 
 import arviz as az
@@ -10,35 +9,22 @@ import numpy as np
 from deeptime.markov import TransitionCountEstimator
 from deeptime.markov.hmm import BayesianHMM, DiscreteOutputModel, HiddenMarkovModel
 from deeptime.markov.msm import MarkovStateModel
-from dynamax.hidden_markov_model.inference import hmm_filter, hmm_posterior_sample
-from numpyro import distributions as dist
-from numpyro import sample
+from dynamax.hidden_markov_model import inference, parallel_inference
 
 import bdfpjax as bd
 from bdfpjax.markov import messages, paths
 from bdfpjax.numerics.keys import fast_key
+from benchmarks import models
 from benchmarks.coverage import bayesian_msm
+from benchmarks.fresh import compare, seconds
+from benchmarks.problems import SEED
 from benchmarks.sequences import metastable, simulate
 
 KEY = jax.random.key(0)
 
 
-def seconds(function, *arguments, repeats=15):
-    """The median, after one call to compile."""
-    times = []
-    for _ in range(1 + repeats):
-        began = time.perf_counter()
-        jax.block_until_ready(function(*arguments))
-        times.append(time.perf_counter() - began)
-    return np.median(times[1:])
-
-
-def report(name, ours, theirs):
-    print(f"{name}: {1e3 * ours:.2f} ms against {1e3 * theirs:.2f} ms, {theirs / ours:.1f} times faster", flush=True)
-
-
 def sticky_chain(num_steps, size):
-    rng = np.random.default_rng(size)
+    rng = np.random.default_rng(SEED + size)
     weights = rng.random((size, size))
     weights += weights.T + 10 * size * np.eye(size)
     return rng, weights / weights.sum(1, keepdims=True), simulate(rng, weights, num_steps)
@@ -50,15 +36,7 @@ def sweeps():
         rng, matrix, path = sticky_chain(num_steps, size)
         y = np.where(rng.random(num_steps) < 0.8, path, rng.integers(0, size, num_steps))
 
-        def model(y, size=size):
-            prior = bd.SHGP(
-                sample("alpha0", dist.Gamma(2, 1)), sample("alpha", dist.Gamma(1, 1)), size, normalised=True
-            )
-            family = bd.CategoricalEmissions(size, size, concentration=0.2)
-            parts = prior.unpack(sample("weights", prior)), family.unpack(sample("emissions", family))
-            sample("y", bd.HiddenMarkov(*parts, len(y)), obs=y)
-
-        kernel = bd.GibbsNUTS(model)
+        kernel = bd.GibbsNUTS(lambda y, size=size: models.hmm(y, size, size))
         hundred = jax.jit(
             lambda state, y, step=kernel.sample: jax.lax.fori_loop(0, 100, lambda _, now: step(now, (y,), {}), state)
         )
@@ -73,16 +51,14 @@ def sweeps():
             observation_symbols_full=np.arange(size),
         )
         theirs = seconds(lambda y, start=start: BayesianHMM(start, n_samples=30).fit([y]), y, repeats=3) / 30
-        report(
-            f"sweep, {num_steps} x {size} ({state.num_states} in use)",
-            seconds(hundred, state, y, repeats=7) / 100,
-            theirs,
-        )
+        ours = seconds(hundred, state, y, repeats=7) / 100
+        compare(f"A sweep, {num_steps:,} steps x {size} states", "deeptime's `BayesianHMM`", ours, theirs)
 
 
-def messages_and_paths():
-    """20,000 steps x 30 states, Poisson emissions included."""
-    rng, matrix, path = sticky_chain(20_000, 30)
+def messages_and_paths(num_steps=20_000, parallel=False):
+    """30 states, Poisson emissions included."""
+    rng, matrix, path = sticky_chain(num_steps, 30)
+    module, name = (parallel_inference, "dynamax in parallel") if parallel else (inference, "dynamax")
     family, log_rates = bd.PoissonEmissions(30), jnp.linspace(0, 4, 30)[:, None]
     data = family.prepare(jnp.asarray(rng.poisson(np.exp(log_rates)[path]).T, float), None)
     law, starts = messages.LogLaw(jnp.log(matrix), jnp.log(jnp.full(30, 1 / 30))), jnp.arange(len(path)) == 0
@@ -96,11 +72,17 @@ def messages_and_paths():
     def our_likelihood(law, log_rates, data):
         return messages.log_likelihood(law, family.table(log_rates, data).T, starts)
 
+    def whole_path(law, log_rates, data):
+        return paths.draw_path(fast_key(KEY), law, lambda part: family.table(log_rates, part), data, starts)
+
     inputs = law, log_rates, data
-    theirs = seconds(jax.jit(lambda *each: hmm_posterior_sample(KEY, *peer(*each))[1]), *inputs)
-    report("path draw", seconds(jax.jit(our_path), *inputs, jnp.asarray(path, jnp.int32)), theirs)
-    both = our_likelihood, lambda *each: hmm_filter(*peer(*each)).marginal_loglik
-    report("likelihood and gradient", *(seconds(jax.jit(jax.value_and_grad(each, (0, 1))), *inputs) for each in both))
+    theirs = seconds(jax.jit(lambda *each: module.hmm_posterior_sample(KEY, *peer(*each))[1]), *inputs)
+    ours = seconds(jax.jit(our_path), *inputs, jnp.asarray(path, jnp.int32))
+    compare(f"A path in blocks, {num_steps:,} x 30", name, ours, theirs)
+    compare("An independent path", name, seconds(jax.jit(whole_path), *inputs), theirs)
+    both = our_likelihood, lambda *each: module.hmm_filter(*peer(*each)).marginal_loglik
+    times = [seconds(jax.jit(jax.value_and_grad(each, (0, 1))), *inputs) for each in both]
+    compare("The likelihood and its gradient", name, *times)
 
 
 def effective_draws():
@@ -109,9 +91,9 @@ def effective_draws():
     Ours is a whole second call of `fit_chain`: counting, warm-up and every draw's eigenvalues are included.
     """
     for shape, size in [("basins", 30), ("sparse", 30), ("basins", 100)]:
-        rng = np.random.default_rng(size)
+        rng = np.random.default_rng(SEED + size)
         path = simulate(rng, metastable(rng, shape, size), 200_000)
-        for count in (1, 3000):
+        for count in (1, 2000):
             began = time.perf_counter()
             fit = bd.fit_chain(path, num_chains=1, num_samples=count, progress_bar=False)
         elapsed = time.perf_counter() - began
@@ -120,18 +102,9 @@ def effective_draws():
             / elapsed
         )
         counts, began = TransitionCountEstimator(1, "sample").fit_fetch(path).submodel_largest(), time.perf_counter()
-        draws = bayesian_msm(counts, 3000)
+        draws = bayesian_msm(counts, 1000)
         elapsed = time.perf_counter() - began
         columns = np.transpose([[draw.timescales(1)[0], draw.stationary_distribution[0]] for draw in draws])
         theirs = min(float(az.ess(column[None])) for column in columns) / elapsed
-        print(
-            f"{shape}, {size} states: {ours:.0f} effective draws/s against {theirs:.3g}, {ours / theirs:.0f} times",
-            flush=True,
-        )
-
-
-PARTS = {"sweeps": sweeps, "paths": messages_and_paths, "chains": effective_draws}
-
-if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
+        problem = f"Effective draws a second: 200,000 observed steps, {size} states, {shape}"
+        compare(problem, "deeptime's `BayesianMSM`", ours, theirs, is_rate=True)

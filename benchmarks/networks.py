@@ -5,7 +5,7 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
-from benchmarks.panels import FOLDER
+from benchmarks import FOLDER
 
 
 def _square(times, senders, receivers, values, fill):

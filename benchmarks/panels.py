@@ -1,8 +1,6 @@
 """The real panels, read from the folder named by BDFPJAX_DATA, and the tools to compare with."""
 
-import os
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer
 
-FOLDER = Path(os.environ.get("BDFPJAX_DATA", "data"))
+from benchmarks import FOLDER
 
 
 def circadian_liver(variable="genotype"):

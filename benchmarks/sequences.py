@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from benchmarks.panels import FOLDER
+from benchmarks import FOLDER
 
 SHAPES = ("basins", "line", "ring", "hub", "sparse")
 EMISSIONS = ("gaussian", "correlated", "poisson", "negative_binomial", "categorical", "multinomial", "bernoulli")

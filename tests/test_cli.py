@@ -14,7 +14,7 @@ from bdfpjax.cli.network_files import read_network
 from bdfpjax.cli.parser import COMMANDS, build_parser
 from bdfpjax.fit.markov_run import MarkovRun
 from bdfpjax.output import markov_plots
-from benchmarks.panels import FOLDER
+from benchmarks import FOLDER
 
 MANUAL = (Path(__file__).parent.parent / "docs/command_line.md").read_text(encoding="utf-8")
 DOCUMENTED = [shlex.split(line) for line in re.findall(r"^bdfpjax (.*)$", MANUAL, re.MULTILINE)]
