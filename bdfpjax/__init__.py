@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from bdfpjax.features.alignment import align_features
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.linear_gaussian import LinearGaussian
 from bdfpjax.features.paths import FeaturePath, jump_process_log_density, simulate_beta_process, simulate_jump_process
@@ -72,6 +73,7 @@ __all__ = [
     "SigmoidNetwork",
     "TransitionCounts",
     "Transitions",
+    "align_features",
     "as_network",
     "as_panel",
     "as_sequences",

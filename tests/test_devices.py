@@ -60,7 +60,7 @@ def run_on_two_processes(program, folder):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the draws are identical only on the same hardware")
 def test_two_processes_share_the_chains_and_get_the_draws_of_one(tmp_path):
     program = """
-import pytest
+import os, signal, pytest
 from bdfpjax.fit import hmm as module, markov_run, processes
 
 processes.EXCHANGE_SECONDS, own, advance = 0.2, set(), markov_run.MarkovRun.advance
@@ -80,6 +80,16 @@ assert bd.fit_hmm(y, **short | {"num_chains": 1, "num_samples": 5}).truncation >
 
 with pytest.raises(ValueError, match="same whole data"):
     hmm(seed=number)
+with pytest.raises((FileNotFoundError, RuntimeError)[number], match="Cannot write"):
+    hmm(checkpoint="absent/fit.nc")
+
+def interrupting(chain, count):
+    if number == 1 and chain.num_draws > 100:
+        os.kill(os.getpid(), signal.SIGINT)
+    return advance(chain, count)
+
+markov_run.MarkovRun.advance = interrupting
+assert not hmm(num_samples=10**6).finished
 markov_run.MarkovRun.advance = advance if number == 0 else lambda *_: 1 / 0
 with pytest.raises((RuntimeError, ZeroDivisionError)[number], match="division by zero"):
     hmm()
@@ -90,21 +100,33 @@ with pytest.raises((RuntimeError, ZeroDivisionError)[number], match="division by
         assert bd.load(tmp_path / f"{name}.nc").transition_matrix().identical(expected)
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize(("name", "quantity"), [("hmm", "slowest_timescale"), ("features", "noise_scale")])
-def test_data_sharded_over_two_processes_give_the_posterior_of_one(name, quantity, tmp_path):
-    run_on_two_processes(f"{name}(shard=True).save(f'{{number}}.nc')", tmp_path)
-    first, second, alone = bd.load(tmp_path / "0.nc"), bd.load(tmp_path / "1.nc"), ALONE[name]()
-    assert first.summary().equals(second.summary())
-    assert np.sqrt(np.mean((first.predict() - alone.predict()) ** 2)) < 0.02
+def test_sharded_data_give_the_same_posterior(name, quantity):
+    sharded, alone = ALONE[name](shard=True), ALONE[name]()
+    assert np.sqrt(np.mean((sharded.predict() - alone.predict()) ** 2)) < 0.02
     for each in ("alpha", quantity):
-        draws = [np.atleast_3d(fit.idata.posterior[each])[..., 0].astype(float) for fit in (first, alone)]
+        draws = [np.atleast_3d(fit.idata.posterior[each])[..., 0].astype(float) for fit in (sharded, alone)]
         assert abs(draws[0].mean() - draws[1].mean()) < 4 * np.hypot(*(float(az.mcse(one)) for one in draws))
+
+
+@pytest.mark.skipif(jax.devices()[-1].platform != "cpu" or jax.device_count() != 2, reason="needs two CPU devices")
+@pytest.mark.parametrize("name", ["hmm", pytest.param("features", marks=pytest.mark.end_to_end)])
+def test_data_sharded_over_two_processes_give_the_draws_of_two_devices(name, tmp_path):
+    options = {"shard": True, "num_chains": 1, "num_warmup": 150 if name == "hmm" else 20, "num_samples": 10}
+    run_on_two_processes(f"{name}(**{options}).save(f'{{number}}.nc')", tmp_path)
+    expected = ALONE[name](**options)
+    for number in "01":
+        fit = bd.load(tmp_path / f"{number}.nc")
+        np.testing.assert_allclose(fit.idata.posterior["alpha"], expected.idata.posterior["alpha"], rtol=1e-4)
+        np.testing.assert_allclose(fit.predict(), expected.predict(), atol=1e-4)
 
 
 class Compiled(Exception):
     pass
 
 
+@pytest.mark.end_to_end
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize(
     "fit",
@@ -125,5 +147,4 @@ def test_sharding_divides_the_working_memory(fit, monkeypatch):
         with pytest.raises(Compiled) as compiled:
             fit()
         sizes.append(compiled.value.args[0])
-    print(sizes)
     assert sizes[1] < 0.65 * sizes[0]

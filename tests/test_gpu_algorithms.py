@@ -41,6 +41,16 @@ def test_filters_on_many_sequences_with_forbidden_transitions(spread):
     assert_both_agree(messages.viterbi, law, table, starts)
 
 
+def test_an_impossible_sequence_does_not_spoil_the_next():
+    law, table = messages.LogLaw(jnp.log(0.8 * jnp.eye(2) + 0.1), jnp.log(jnp.ones(2) / 2)), np.sin(np.arange(400.0))
+    table[10:12] = -np.inf
+
+    def later(table):
+        return messages.log_predictions(law, table.reshape(200, 2), np.arange(200) % 100 == 0)[100:]
+
+    assert_both_agree(later, table, atol=1e-5)
+
+
 def test_the_proposal_of_a_split():
     rng = np.random.default_rng(0)
     path, starts = jnp.asarray(np.repeat(rng.integers(0, 3, 100), 9)), jnp.arange(900) % 400 == 0

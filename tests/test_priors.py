@@ -133,3 +133,14 @@ def test_packing_round_trip_and_combine(capacity):
     np.testing.assert_array_equal(features.allocation(), allocation)
     np.testing.assert_array_equal(features.num_cells, allocation.sum((0, 1)))
     np.testing.assert_allclose(features.combine(loadings), allocation @ loadings, atol=1e-5)
+
+
+def test_features_are_aligned_across_slots_and_rare_ones_are_left_out():
+    rng, members = np.random.default_rng(0), np.arange(9) // 3 == np.arange(3)[:, None]
+    orders, stops = [rng.permutation(3) for _ in range(20)], [np.array([2, 4, 4 * (draw < 4)]) for draw in range(20)]
+    each = [
+        bd.Features.from_spans(order, stop[order], members[order], 4) for order, stop in zip(orders, stops, strict=True)
+    ]
+    found = bd.align_features(bd.Features(np.stack([one.packed for one in each]).reshape(2, 10, 3, -1), 4, 9))
+    np.testing.assert_array_equal(found.membership, members[:2])
+    assert found.alive.values.tolist() == [[1, 1, 0, 0], [0, 1, 1, 1]] and (found.probability == 1).all()

@@ -15,8 +15,9 @@ import bdfpjax as bd
 from bdfpjax.fit.allocation_fit import judge_features
 from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.feature_chain import ChainDraws
+from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.markov_run import MarkovDraws, judge_markov
-from bdfpjax.fit.sampling import Job, Run, Schedule
+from bdfpjax.fit.sampling import Run
 
 
 @dataclass

@@ -119,6 +119,24 @@ def test_other_emissions_and_priors(emission, prior):
 
 
 @slow
+def test_short_sequences_that_start_in_a_state_of_their_own(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    y = list(rng.normal(3.0 * (np.arange(10) == 0), 1, (2500, 10)))
+    settings = QUIET | {"num_warmup": 100, "num_samples": 20, "num_chains": 1}
+    fit = bd.fit_hmm(y, prior="hgp", truncation=4, method="svi", **settings)
+    assert np.mean([each[0] for each in fit.predict()]) == pytest.approx(3, abs=0.15)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("bdfpjax.fit.hmm.HMMJob.new_chain", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit.resume(checkpoint=tmp_path / "fit.nc", **QUIET)
+    kept = bd.load(tmp_path / "fit.nc")
+    assert kept.approximate and not kept.finished and kept.summary().equals(fit.summary())
+
+
+@slow
 def test_a_variational_panel_finds_the_features_in_objects_that_it_did_not_search(tmp_path):
     panel = bd.planted_panel(3, (16, 700, 4), 6)
     fit = bd.fit_features(panel.y, method="svi", num_chains=2, num_samples=50, **QUIET)

@@ -13,13 +13,13 @@ from bdfpjax.features.alignment import Aligned, FeatureSet, align
 from bdfpjax.features.allocation import Features
 from bdfpjax.fit.convergence import Convergence, disagree
 from bdfpjax.fit.feature_chain import ChainDraws
-from bdfpjax.fit.idata import numbered, reported
+from bdfpjax.fit.idata import reported
 from bdfpjax.fit.pointwise import OneDraw
-from bdfpjax.fit.result import Fit, intervals, tidy
+from bdfpjax.fit.result import Fit
 from bdfpjax.fit.sampling import Run
 from bdfpjax.fit.timeline import Timeline
 from bdfpjax.inputs.labels import Labels
-from bdfpjax.markov.kinetics import evenly
+from bdfpjax.numerics.summaries import evenly, intervals, numbered, tidy
 
 JUDGED = ("alpha", "birth_rate", "num_features", "noise_scale")
 # Whole draws of each chain that are compared for the verdict, and the fewest that can show anything.
@@ -28,8 +28,7 @@ COMPARED_DRAWS, MIN_COMPARED_DRAWS = 30, 10
 
 def feature_set(packed: Int[np.ndarray, "feature column"], shape: tuple[int, ...], values: np.ndarray) -> FeatureSet:
     """A draw's features, for data of that shape."""
-    features = Features(packed, *shape[:2])  # type: ignore[arg-type]
-    return FeatureSet(np.asarray(features.members), np.asarray(features.alive), values)
+    return FeatureSet.of(Features(packed, *shape[:2]), values)  # type: ignore[arg-type]
 
 
 def _spread(chains: Sequence[ChainDraws], count: int) -> list[list[Any]]:
@@ -98,8 +97,6 @@ class AllocationFit(Fit):
         raise NotImplementedError
 
     def _aligned(self, min_probability: float) -> Aligned:
-        if not 0 <= min_probability <= 1:
-            raise ValueError(f"min_probability must be between 0 and 1, not {min_probability}.")
         if min_probability not in self._alignments:
             draws = [self._feature_set(each) for chain in _spread(self._chains, len(self._snapshots)) for each in chain]
             self._alignments[min_probability] = align(draws, min_probability)
@@ -110,14 +107,11 @@ class AllocationFit(Fit):
 
         `probability` is that share. `membership`, `alive` and `loading` or `weight` are means over those draws.
         """
-        means, matches = self._aligned(min_probability)
-        arrays = {
-            "probability": ("feature", (matches >= 0).mean(0)),
-            "membership": (("feature", "object"), means.members),
-            "alive": (("feature", "time"), means.alive[:, np.argsort(self._timeline.order)]),
-        }
-        coords = {"time": self.times, "object": self._labels.along(1, self._shape[1])}
-        return numbered(xr.Dataset(arrays | self._feature_values(means), coords)).copy(deep=True)
+        aligned = self._aligned(min_probability)
+        found = (
+            aligned.dataset().isel(time=np.argsort(self._timeline.order)).assign(self._feature_values(aligned.means))
+        )
+        return found.assign_coords(time=self.times, object=self._labels.along(1, self._shape[1])).copy(deep=True)
 
     def _lifetimes(self, min_probability: float) -> xr.Dataset:
         """With times as numbers."""

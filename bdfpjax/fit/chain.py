@@ -13,10 +13,11 @@ from numpyro.distributions import Uniform
 from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, gamma_prior
 from bdfpjax.fit.chain_fit import ChainFit, Observed
 from bdfpjax.fit.convergence import Convergence
+from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.markov_model import MarkovData, MarkovModel
 from bdfpjax.fit.markov_options import MarkovOptions
 from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun, judge_markov
-from bdfpjax.fit.sampling import Job, Path, Run, Schedule
+from bdfpjax.fit.sampling import Path, Run
 from bdfpjax.fit.sequence_input import encode, split_sequences
 from bdfpjax.inputs.numbers import as_numbers, check_memory, refuse_entries, shape_of
 from bdfpjax.inputs.sequences import SequenceLabels, take_labels
@@ -52,6 +53,9 @@ class ChainJob(Job):
 
     def fit(self, run: Run) -> ChainFit:
         return ChainFit(run, self.model, self.seen, self.labels, self.lag)
+
+    def fit_states(self, *arguments: Any, **options: Any) -> ChainFit:
+        return fit_chain(*arguments, **options)
 
 
 def _read_counts(counts: Any, states: Sequence[Any] | None) -> Observed:

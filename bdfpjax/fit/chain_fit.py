@@ -19,8 +19,8 @@ from bdfpjax.inputs.numbers import check_memory
 from bdfpjax.inputs.sequences import SequenceLabels, take_labels
 from bdfpjax.markov import messages
 from bdfpjax.markov.checks import count_pairs
-from bdfpjax.markov.kinetics import evenly
 from bdfpjax.markov.priors import LogShapes
+from bdfpjax.numerics.summaries import evenly
 
 PREDICTION_DRAWS = 50
 

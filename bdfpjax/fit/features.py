@@ -14,12 +14,13 @@ from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.feature_chain import SNAPSHOT_BYTES, ChainDraws
 from bdfpjax.fit.feature_fit import FeatureFit
 from bdfpjax.fit.feature_options import FeatureOptions
+from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.panel_chain import PanelChain, PanelStart
 from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.panel_model import PanelData, PanelModel
 from bdfpjax.fit.panel_svi import approximate_panel
 from bdfpjax.fit.processes import from_each_process
-from bdfpjax.fit.sampling import Job, Path, Run, Schedule
+from bdfpjax.fit.sampling import Path, Run
 from bdfpjax.fit.trend_pilot import choose_trend_start
 
 FIRST_SAMPLES, MAX_SAMPLES = 600, 2000

@@ -11,14 +11,16 @@ from jaxtyping import PRNGKeyArray
 
 from bdfpjax.features.priors import CapacityWarning
 from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, gamma_prior
+from bdfpjax.fit.chain import fit_chain
 from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.hmm_fit import HMMFit
 from bdfpjax.fit.hmm_input import SequenceInput
 from bdfpjax.fit.hmm_svi import approximate_hmm
+from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.markov_model import MarkovData, MarkovModel
 from bdfpjax.fit.markov_options import MarkovOptions
 from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun, judge_markov
-from bdfpjax.fit.sampling import Job, Path, Run, Schedule
+from bdfpjax.fit.sampling import Path, Run
 from bdfpjax.inputs.numbers import check_memory, shape_of
 from bdfpjax.inputs.sequences import SequenceLabels, take_labels
 
@@ -40,6 +42,8 @@ class HMMJob(Job):
     x64: bool = True
     start: dict[str, np.ndarray] | None = None
     """From a variational fit; see `MarkovModel.start`."""
+
+    fit_states = staticmethod(fit_chain)
 
     def budget(self) -> tuple[int, int]:
         return FIRST_SAMPLES, MAX_SAMPLES

@@ -19,15 +19,14 @@ from bdfpjax.fit.markov_fit import MarkovFit
 from bdfpjax.fit.markov_model import MarkovModel
 from bdfpjax.fit.markov_run import merge
 from bdfpjax.fit.pointwise import OneDraw, gather
-from bdfpjax.fit.result import intervals, tidy
 from bdfpjax.fit.sampling import Run
 from bdfpjax.inputs.labels import Labels
 from bdfpjax.inputs.sequences import SequenceLabels, take_labels
 from bdfpjax.markov.alignment import align
 from bdfpjax.markov.emissions.base import Emissions
 from bdfpjax.markov.hidden import HiddenMarkov
-from bdfpjax.markov.kinetics import evenly
 from bdfpjax.numerics.memory import release_freed_memory
+from bdfpjax.numerics.summaries import evenly, intervals, tidy
 
 # Passes over the data average over as many draws as cover this many entries of the table, within these bounds.
 PASS_ENTRIES, MIN_DRAWS, MAX_DRAWS, SCORE_DRAWS, INTERVAL_DRAWS = 1e8, 16, 100, 1000, 400

@@ -14,9 +14,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bdfpjax.fit.job import Schedule
 from bdfpjax.fit.markov_model import MarkovData, MarkovModel, probe
 from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun
-from bdfpjax.fit.sampling import Schedule
 from bdfpjax.fit.variational import MAX_STEPS, check_finite, count_steps, run_alone, search, take_steps
 from bdfpjax.infer.mean_field import Ascent, MeanField, pace
 from bdfpjax.infer.model import BoundModel, Trace, Values, site_terms
@@ -38,7 +38,7 @@ CHAIN_WARMUP = 150
 
 class _State(NamedTuple):
     ascent: Ascent
-    counts: Float[Array, "state state"]
+    counts: Counts
     used: Bool[Array, " state"]
     others: Values
     """Values for the sites that the mean field leaves out."""
@@ -57,11 +57,13 @@ def _part(data: MarkovData, steps: Any) -> MarkovData:
     return data._replace(y=data.y[steps], covariate=None if data.covariate is None else data.covariate[steps])
 
 
-def _law(model: MarkovModel, state: _State) -> messages.LogLaw:
-    """A subsequence starts from the states' shares of the time."""
-    counts = (state.counts + state.counts.T) / 2 if model.edges.reversible else state.counts
-    logs = jnp.log((counts + PSEUDO_COUNT) * state.used)
-    return messages.LogLaw(jax.nn.log_softmax(logs), jax.nn.log_softmax(jax.nn.logsumexp(logs, 0)))
+def _law(model: MarkovModel, state: _State) -> tuple[messages.LogLaw, Float[Array, " state"]]:
+    """The chain's law; and the log of the states' shares of the time, from which a subsequence starts."""
+    matrix, first, _ = state.counts
+    logs = jnp.log((((matrix + matrix.T) / 2 if model.edges.reversible else matrix) + PSEUDO_COUNT) * state.used)
+    log_shares = jax.nn.log_softmax(jax.nn.logsumexp(logs, 0))
+    log_initial = jax.nn.log_softmax(jnp.logaddexp(jnp.log(first * state.used), log_shares))
+    return messages.LogLaw(jax.nn.log_softmax(logs), log_initial), log_shares
 
 
 def _trace(model: MarkovModel, data: MarkovData, state: _State, values: Values) -> Trace:
@@ -78,21 +80,23 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
     def step(number: Int[Array, ""], state: _State) -> _State:
         shift_key, draw_key = jax.random.split(jax.random.fold_in(state.key, number))
         chosen = (steps + (scale > 1) * to_index(open_uniform(shift_key), length)) % length
-        batch, law, rate = _part(data, chosen), _law(model, state), pace(number, num_steps)
+        batch, (law, log_shares), rate = _part(data, chosen), _law(model, state), pace(number, num_steps)
+        is_first = starts[chosen]
+        at_cuts = jnp.where((cuts & ~is_first)[:, None] & state.used, log_shares - law.initial, 0)
 
-        def log_joint(values: Values) -> tuple[Array, Array]:
+        def log_joint(values: Values) -> tuple[Array, Counts]:
             trace = _trace(model, batch, state, values)
             table, family = trace["y"]["fn"].evidence(batch.y).table().T, trace["emissions"]["fn"]
-            smoothed = messages.smooth(law, jax.lax.stop_gradient(table), cuts | starts[chosen])
+            smoothed = messages.smooth(law, jax.lax.stop_gradient(table) + at_cuts, cuts | is_first)
             # Its gradient is that of the likelihood with the path summed out.
             expected = scale * jnp.where(smoothed.posterior > 0, smoothed.posterior * table, 0).sum()
             priors = [site_terms(trace[name], values[name]).sum() for name in values if name != "emissions"]
-            return expected + sum(priors) + (
-                state.used * family.log_prior(trace["emissions"]["value"])
-            ).sum(), smoothed.counts
+            priors.append((state.used * family.log_prior(trace["emissions"]["value"])).sum())
+            first = (is_first[:, None] * smoothed.posterior).sum(0)
+            return expected + sum(priors), Counts(scale * smoothed.counts, scale * first)
 
         ascent, counts = state.ascent.step(draw_key, log_joint, rate)
-        counts = optax.incremental_update(scale * counts, state.counts, rate * min(1 / (MEMORY * scale), 1))
+        counts = optax.incremental_update(counts, state.counts, rate * min(1 / (MEMORY * scale), 1))
         return state._replace(ascent=ascent, counts=counts)  # type: ignore[arg-type]
 
     return jax.lax.fori_loop(start, stop, step, state)
@@ -107,7 +111,7 @@ def _conclude(model: MarkovModel, data: MarkovData, state: _State, num_draws: in
         Sequences(model.lengths).starts(),
     )
     evidence = _trace(model, data, state, law.loc)["y"]["fn"].evidence(data.y)
-    path = paths.draw_path(path_key, _law(model, state), evidence.tabulate, evidence.data, starts)[0]
+    path = paths.draw_path(path_key, _law(model, state)[0], evidence.tabulate, evidence.data, starts)[0]
     counts = Counts.of_path(path, starts, len(state.used))
 
     def draw(keys: PRNGKeyArray) -> Values:
@@ -141,14 +145,16 @@ def _draw_chain(
 def _search_part(job: Any, schedule: Schedule) -> tuple[MarkovModel, _State]:
     length = len(job.given.y)
     steps, cuts = _windows(length, max(int(SEARCH_SHARE * length / WINDOW_STEPS), MIN_SEARCH_WINDOWS))
-    cuts |= np.isin(steps, Sequences(job.model.lengths).offsets)
+    cuts |= (is_first := np.isin(steps, Sequences(job.model.lengths).offsets))
     model = replace(job.model, lengths=tuple(np.diff(np.flatnonzero(cuts), append=len(steps)).tolist()))
     # A window can leave one step of a sequence, which a stationary start cannot take.
     part = replace(job, given=job.given.head(len(steps)), model=replace(model, initial="weights"))
     (chain,) = search(replace(part, data=jax.device_put(_part(jax.device_get(job.data), steps))), schedule).chains
     others, found = dict(chain.state.z), chain.result(1).values
     ascent = Ascent.start({name: others.pop(name) for name in ("emissions", "noise_scale") if name in others})
-    counts = found["counts"][0].astype(float) * length / len(steps)
+    matrix, scale = found["counts"][0].astype(float), length / len(steps)
+    first = np.bincount(np.asarray(chain.state.latents["y"])[is_first], minlength=len(matrix))
+    counts = Counts(scale * matrix, scale * first)  # type: ignore[arg-type]
     state = _State(ascent, counts, found["used"][0], others, fast_key(schedule.key(0)))
     return replace(job.model, edges=chain.model.edges), state
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bdfpjax.numerics.summaries import numbered
+
 STATISTICS = {"diverging", "log_density"}
 # What a Markov fit keeps for each draw that is not for ArviZ: it depends on labels, or serves the verdict alone.
 WORKING_VALUES = {"weights", "emissions", "log_initial", "log_shapes", "counts", "used", "probed"}
@@ -30,8 +32,3 @@ def to_idata(groups: dict[str, Any]) -> Any:
     import arviz  # slow to import, and not needed until now
 
     return arviz.InferenceData(**groups) if arviz.__version__.startswith("0.") else xr.DataTree.from_dict(groups)
-
-
-def numbered(dataset: xr.Dataset) -> xr.Dataset:
-    """With coordinates 0, 1, 2, ... on every dimension that has none."""
-    return dataset.assign_coords({dim: np.arange(size) for dim, size in dataset.sizes.items() if dim not in dataset})

@@ -12,14 +12,15 @@ from jaxtyping import ArrayLike, Int
 from bdfpjax.fit.arguments import as_count
 from bdfpjax.fit.idata import reported
 from bdfpjax.fit.pointwise import OneDraw
-from bdfpjax.fit.result import Fit, intervals, tidy
+from bdfpjax.fit.result import Fit
 from bdfpjax.fit.sampling import Run
 from bdfpjax.fit.sequence_input import as_steps
 from bdfpjax.inputs.labels import Labels
 from bdfpjax.inputs.sequences import SequenceLabels
 from bdfpjax.markov.checks import EquilibriumWarning, against_equilibrium, chance_of_return, count_pairs
-from bdfpjax.markov.kinetics import Kinetics, States, evenly
+from bdfpjax.markov.kinetics import Kinetics, States
 from bdfpjax.markov.occupied import Occupied
+from bdfpjax.numerics.summaries import evenly, intervals, tidy
 
 CHECK_DRAWS, MAX_TABLED_TIMESCALES = 100, 20
 
@@ -133,12 +134,10 @@ class MarkovFit(Fit, Kinetics):
 
         A hidden chain's most probable states are used. `options` go to `fit_chain`.
         """
-        from bdfpjax.fit.chain import fit_chain  # it returns a subclass of this class
-
         trajectories = [np.where(each < 0, np.nan, each) for each in self._trajectories()]
         settings: dict[str, Any] = {"prior": self.prior, "num_samples": 250, "progress_bar": False} | options
         settings |= {"states": range(len(self.labels)), "time_step": self._names.time_step}
-        each = [fit_chain(trajectories, lag, **settings).timescales(n) for lag in lags]
+        each = [self._run.job.fit_states(trajectories, lag, **settings).timescales(n) for lag in lags]
         by_lag = xr.concat(each, xr.DataArray(np.multiply(lags, self._names.time_step), dims="lag"))
         return by_lag.transpose("chain", "draw", ...).drop_attrs()
 

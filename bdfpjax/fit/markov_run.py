@@ -14,9 +14,9 @@ from bdfpjax.fit.processes import Restart
 from bdfpjax.infer.kernel import GibbsNUTSState, unsound_message
 from bdfpjax.infer.lanes import Step
 from bdfpjax.infer.threads import Task
-from bdfpjax.markov.kinetics import evenly
 from bdfpjax.markov.occupied import UNUSED, Occupied, find_groups
 from bdfpjax.numerics.memory import release_freed_memory
+from bdfpjax.numerics.summaries import evenly
 
 SLOWEST, HOW_MANY = "the slowest timescale", "the number of states"
 JUDGED = ("alpha0", "alpha", HOW_MANY, SLOWEST)

@@ -13,11 +13,12 @@ from bdfpjax.fit.arguments import Hyperparameter, as_count
 from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.feature_chain import SNAPSHOT_BYTES, ChainDraws
 from bdfpjax.fit.feature_options import FeatureOptions
+from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.network_chain import NetworkChain
 from bdfpjax.fit.network_fit import NetworkFit
 from bdfpjax.fit.network_input import NetworkInput
 from bdfpjax.fit.network_model import NetworkData, NetworkModel
-from bdfpjax.fit.sampling import Job, Path, Run, Schedule
+from bdfpjax.fit.sampling import Path, Run
 
 # In a small network spare slots cost less than compiling again would.
 STARTING_CAPACITY, SMALL_NETWORK_NODES = 64, 64

@@ -20,9 +20,9 @@ from bdfpjax.features.linear_gaussian import objects_last
 from bdfpjax.features.object_moves import draw_members, with_members
 from bdfpjax.features.trends import Trends
 from bdfpjax.fit.feature_chain import ChainDraws
+from bdfpjax.fit.job import Schedule
 from bdfpjax.fit.panel_chain import ALL_FACTORS, PanelStart, Snapshot
 from bdfpjax.fit.panel_model import Panel, PanelData, PanelModel, move_baselines, move_trends, panel_likelihood
-from bdfpjax.fit.sampling import Schedule
 from bdfpjax.fit.variational import check_finite, count_steps, run_alone, search, take_steps
 from bdfpjax.infer.mean_field import Ascent, pace
 from bdfpjax.infer.model import BoundModel, Values, trace_terms

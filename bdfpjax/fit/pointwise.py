@@ -12,10 +12,10 @@ from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDist
 from numpyro.infer import MCMC
 
 from bdfpjax.fit.arguments import as_count
-from bdfpjax.fit.idata import numbered, to_idata
+from bdfpjax.fit.idata import to_idata
 from bdfpjax.infer.model import BoundModel
 from bdfpjax.inputs.numbers import check_memory
-from bdfpjax.markov.kinetics import evenly
+from bdfpjax.numerics.summaries import evenly, numbered
 
 OneDraw = tuple[Float[np.ndarray, " observation"], Float[np.ndarray, "observation ..."]]
 """Each observation's log likelihood, and a fresh measurement in its place."""

@@ -11,10 +11,11 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from bdfpjax.fit import storage
+from bdfpjax.infer.interrupts import PENDING
 
 # Exchanges are at least this far apart, and take at most about this share of the time.
 EXCHANGE_SECONDS, EXCHANGE_SHARE = 10.0, 0.05
-RUNNING, DONE, RESTART, INTERRUPTED = "running", "done", "restart", "interrupted"
+RUNNING, DONE, RESTART = "running", "done", "restart"
 
 
 class Restart(Exception):
@@ -36,7 +37,9 @@ def check_same_fit(y: Any, settings: Any) -> None:
     if jax.process_count() > 1:
         each = from_each_process((zlib.crc32(np.ascontiguousarray(y).data), settings))
         if any(other != each[0] for other in each):
-            raise ValueError("Every process must call the fit with the same whole data, seed and numbers of draws.")
+            raise ValueError(
+                "Every process must have the same whole data, seed and numbers of draws, or resume from the same file."
+            )
 
 
 class Exchange:
@@ -49,19 +52,22 @@ class Exchange:
 
     def _swap(self, status: str) -> None:
         own = [(number, replace(self._chains[number], data=None)) for number in self.own]
-        statuses, parts = zip(*from_each_process((status, own)), strict=True)
+        statuses, interrupts, parts = zip(*from_each_process((status, PENDING.is_set(), own)), strict=True)
         for number, chain in (pair for part in parts for pair in part if pair[0] not in self.own):
             self._chains[number] = replace(chain, data=self._chains[number].data)
-        self._is_over = RUNNING not in statuses or not {RUNNING, DONE}.issuperset(statuses)
-        for failure in set(statuses) - {RUNNING, DONE, RESTART, INTERRUPTED, status}:
+        failures = set(statuses) - {RUNNING, DONE, RESTART}
+        self._is_over = bool(failures) or any(interrupts) or RESTART in statuses or RUNNING not in statuses
+        if status in failures:
+            return
+        for failure in failures:
             raise RuntimeError(f"Another process failed: {failure}")
-        if status in (RUNNING, DONE, RESTART) and INTERRUPTED in statuses:
+        if any(interrupts):
             raise KeyboardInterrupt
-        if status in (RUNNING, DONE) and RESTART in statuses:
+        if RESTART in statuses:
             raise Restart
 
     def if_due(self) -> None:
-        if not self._is_over and (began := time.monotonic()) >= self._due:
+        if not self._is_over and ((began := time.monotonic()) >= self._due or PENDING.is_set()):
             self._swap(RUNNING)
             # Most of a long exchange may have been spent waiting for the others, so the pause has a limit.
             self._due = began + np.clip((time.monotonic() - began) / EXCHANGE_SHARE, EXCHANGE_SECONDS, 120)
@@ -70,10 +76,9 @@ class Exchange:
         """Do this process's share, and wait for the others."""
         try:
             work()
-        except BaseException as error:
+        except Exception as error:
             if not self._is_over:
-                is_stop = isinstance(error, KeyboardInterrupt)
-                self._swap(RESTART if isinstance(error, Restart) else INTERRUPTED if is_stop else repr(error))
+                self._swap(RESTART if isinstance(error, Restart) else repr(error))
             raise
         while not self._is_over:
             self._swap(DONE)

@@ -41,7 +41,7 @@ class Fit:
     @property
     def approximate(self) -> bool:
         """Whether the draws come from `method="svi"`."""
-        return bool(self._run.approximation)
+        return self._run.method == "svi"
 
     @property
     def finished(self) -> bool:
@@ -58,7 +58,7 @@ class Fit:
         raise NotImplementedError
 
     def _labelled_groups(self, draws: dict[str, np.ndarray], names: np.ndarray) -> dict[str, xr.Dataset]:
-        groups = to_groups(draws, self._run.schedule.method).items()
+        groups = to_groups(draws, self._run.method).items()
         return {name: each.assign_coords(channel=names) if "channel" in each.dims else each for name, each in groups}
 
     @cached_property
@@ -129,18 +129,3 @@ class Fit:
         from bdfpjax.output.export import export
 
         export(self, folder, title)
-
-
-def intervals(draws: xr.DataArray, prefix: str = "") -> xr.Dataset:
-    """The median and a central 95% interval over the draws that are not NaN."""
-    if draws.size == 0:
-        ends = draws.sum(("chain", "draw")).expand_dims(quantile=3)
-    else:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            ends = draws.quantile([0.5, 0.025, 0.975], ("chain", "draw"), method="nearest")
-    names = [prefix or "median", *(f"{prefix}_{end}".lstrip("_") for end in ("lower", "upper"))]
-    return ends.assign_coords(quantile=names).to_dataset("quantile")
-
-
-def tidy(arrays: xr.Dataset) -> pd.DataFrame:
-    return arrays.to_dataframe().reset_index()

@@ -4,19 +4,19 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
-import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from bdfpjax.fit import storage
-from bdfpjax.fit.arguments import as_count, check_choice
-from bdfpjax.fit.convergence import Convergence, ConvergenceWarning, stranded_chain
+from bdfpjax.fit.arguments import as_count
+from bdfpjax.fit.convergence import ConvergenceWarning, stranded_chain
+from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.processes import Exchange, Restart, check_same_fit
+from bdfpjax.infer import interrupts
 from bdfpjax.infer.threads import Task, run_side_by_side
 from bdfpjax.numerics.hardware import gpu_algorithms
 from bdfpjax.numerics.memory import make_room_for_code
@@ -26,82 +26,6 @@ Path: TypeAlias = str | os.PathLike[str]
 GROWTH = 1.5
 # Checkpoints are at least this far apart, and take at most this share of the time.
 CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 10.0, 0.05
-
-
-class Chain(Protocol):
-    """`advance` rebinds attributes and changes nothing in place, so a shallow copy is a snapshot."""
-
-    @property
-    def num_draws(self) -> int: ...
-
-    def sweeps_until(self, num_samples: int) -> int:
-        """How many more sweeps that many draws will take."""
-
-    def advance(self, num_samples: int) -> Task[int]:
-        """Do a small piece of that work, and say how many sweeps it was."""
-
-    def result(self, num_samples: int) -> Any:
-        """The first draws. Its `values` maps names to arrays of them."""
-
-
-class Job:
-    """A model with its data."""
-
-    options: Any
-    data: Any
-    x64: bool
-
-    def budget(self) -> tuple[int, int]:
-        """The draws that each chain takes at first, and at most, unless `num_samples` is given."""
-        raise NotImplementedError
-
-    def shard_length(self) -> int:
-        """The length of the axis along which the data can be shared among devices."""
-        raise NotImplementedError
-
-    def prepared(self, schedule: "Schedule") -> "Job":
-        """With anything settled that takes sampling to decide."""
-        return self
-
-    def new_chain(self, key: PRNGKeyArray, schedule: "Schedule") -> Chain:
-        raise NotImplementedError
-
-    def approximated(self, schedule: "Schedule", num_draws: int) -> tuple["Job", list[Any]]:
-        """The same job with a start for its chains, and each chain's `result` from a variational fit."""
-        raise NotImplementedError
-
-    def revised(self) -> "Job":
-        raise NotImplementedError
-
-    def judge(self, draws: Sequence[Any]) -> Convergence:
-        raise NotImplementedError
-
-    def fit(self, run: "Run") -> Any:
-        raise NotImplementedError
-
-
-class Schedule(NamedTuple):
-    """The arguments that every fit takes."""
-
-    num_warmup: int
-    num_samples: int | None
-    num_chains: int
-    seed: int
-    progress_bar: bool
-    max_samples: int | None = None
-    shard: bool = False
-    method: str = "mcmc"
-
-    def checked(self) -> "Schedule":
-        """The same, in Python's own integers."""
-        check_choice("method", self.method, "mcmc", "svi")
-        least = {"num_warmup": 0, "num_chains": 1, "seed": 0}
-        least |= {name: 1 for name in ("num_samples", "max_samples") if getattr(self, name) is not None}
-        return self._replace(**{name: as_count(name, getattr(self, name), least[name]) for name in least})  # type: ignore[arg-type]
-
-    def key(self, number: int) -> PRNGKeyArray:
-        """One of the independent keys that follow from the seed."""
-        return jax.random.key(np.random.SeedSequence(self.seed).generate_state(number + 1)[-1])
 
 
 @dataclass(repr=False)
@@ -116,7 +40,7 @@ class Run:
     num_replaced: int = 0
     finished: bool = False
     approximation: list[Any] = field(default_factory=list)
-    """A variational fit's draws, which take the place of the chains'."""
+    """A variational fit's draws, which stand in for the chains' until those have some."""
 
     def __post_init__(self) -> None:
         self._checkpoint: Path | None = None
@@ -126,12 +50,21 @@ class Run:
         return "<A fit with no draws yet. Call resume() to go on.>"
 
     @property
+    def _num_sampled(self) -> int:
+        return min((chain.num_draws for chain in self.chains), default=0)
+
+    @property
+    def method(self) -> str:
+        """Where `draws` come from."""
+        return "svi" if self.approximation and not self._num_sampled else "mcmc"
+
+    @property
     def num_draws(self) -> int:
-        return self.wanted if self.approximation else min((chain.num_draws for chain in self.chains), default=0)
+        return len(self.approximation[0].values["alpha"]) if self.method == "svi" else self._num_sampled
 
     def draws(self) -> list[Any]:
         """As many of each chain's draws as all of them have."""
-        return self.approximation or [chain.result(self.num_draws) for chain in self.chains]
+        return self.approximation if self.method == "svi" else [chain.result(self.num_draws) for chain in self.chains]
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -156,10 +89,11 @@ class Run:
     ) -> Any:
         """See `Fit.resume`."""
         schedule, wanted = self.schedule._replace(progress_bar=progress_bar), self.wanted
-        if self.approximation:
-            return Run(self.job, schedule._replace(method="mcmc", num_samples=num_samples).checked()).go(checkpoint)
+        if self.approximation and schedule.method == "svi":
+            schedule = schedule._replace(method="mcmc", num_samples=num_samples).checked()
+            return replace(self, schedule=schedule, finished=False).go(checkpoint)
         if num_samples is not None:
-            wanted = self.num_draws + as_count("num_samples", num_samples, 1)
+            wanted = self._num_sampled + as_count("num_samples", num_samples, 1)
             schedule = schedule._replace(num_samples=wanted)
         elif self.finished:
             schedule = schedule._replace(num_samples=None, max_samples=2 * self.num_draws)
@@ -168,13 +102,15 @@ class Run:
     def go(self, checkpoint: Path | None) -> Any:
         """Sample, and return the fit. After Ctrl-C that has the draws so far."""
         self._checkpoint = checkpoint if jax.process_index() == 0 else None
-        check_same_fit(self.job.data.y, self.schedule._replace(progress_bar=False))
+        progress = self.wanted, [chain.sweeps_until(0) for chain in self.chains]
+        check_same_fit(self.job.data.y, (self.schedule._replace(progress_bar=False), progress))
         storage.check_priors(self.job.data.hyperparameters, checkpoint is not None)
-        self._save_if_due()
+        Exchange([], True).around(self._save_if_due)
         try:
-            self.finish()
+            with interrupts.deferred():
+                self.finish()
         except KeyboardInterrupt:
-            if self.num_draws == 0:
+            if self._num_sampled == 0:
                 raise
             warnings.warn(f"Interrupted after {self.num_draws} draws a chain. resume() goes on.", stacklevel=3)
         finally:
@@ -183,7 +119,7 @@ class Run:
             self._due = 0.0
             self._save_if_due()
         fit = frozen.result()
-        if not (self.approximation or fit.convergence):
+        if not (self.method == "svi" or fit.convergence):
             warnings.warn(str(fit.convergence), ConvergenceWarning, stacklevel=3)
         return fit
 
@@ -194,8 +130,8 @@ class Run:
                 self._round() if self.schedule.method == "mcmc" else self._approximate()
 
     def _approximate(self) -> None:
-        self.wanted = self.schedule.num_samples or self.job.budget()[0]
-        self.job, self.approximation = self.job.approximated(self.schedule, self.wanted)
+        num_draws = self.schedule.num_samples or self.job.budget()[0]
+        self.job, self.approximation = self.job.approximated(self.schedule, num_draws)
         self.finished = True
 
     def _save_if_due(self) -> None:
@@ -203,7 +139,7 @@ class Run:
             try:
                 self.save(self._checkpoint)
             except OSError as error:
-                if not (self.chains or self.approximation):
+                if not (self.chains or self.finished):
                     raise
                 warnings.warn(f"A checkpoint could not be written, and the run goes on: {error}", stacklevel=2)
             self._due = began + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / CHECKPOINT_SHARE)
@@ -243,7 +179,7 @@ class Run:
         except Restart:
             self.job, self.chains, self.num_replaced = self.job.revised(), [], 0
             return
-        draws = self.draws()
+        draws, self.approximation = self.draws(), []
         stranded = stranded_chain([each.values for each in draws])
         if stranded is not None and self.num_replaced < size // 2:
             self.chains[stranded] = self.job.new_chain(schedule.key(size + size // 2 - self.num_replaced), schedule)

@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import UInt8
 
+from bdfpjax.files.replacing import replacing
 from bdfpjax.fit.encoding import Decoder, Encoder, Unsaved
 from bdfpjax.fit.idata import reported, to_groups
 
@@ -20,22 +20,6 @@ FORMAT_VERSION = 2
 # Larger files are mostly random numbers, and compressing those would only slow the checkpoints down.
 MAX_COMPRESSED_BYTES = 5e6
 ALIGNMENT = 16
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A temporary path that takes the place of `path` once it is wholly written."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir() or target.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: give the name of a file in a folder that exists.")
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def check_priors(priors: Mapping[str, Any], will_be_saved: bool) -> None:
@@ -79,7 +63,7 @@ def write(path: str | os.PathLike[str], run: Any, chains: Sequence[Mapping[str, 
         each.encoding = {"fletcher32": True, "zlib": each.size < MAX_COMPRESSED_BYTES}
     attributes = {"bdfpjax_format": FORMAT_VERSION, "bdfpjax_version": version("bdfpjax")}
     groups = {"/": xr.Dataset(attrs=attributes), "state": state} | (
-        to_groups(reported(chains), run.schedule.method) if chains else {}
+        to_groups(reported(chains), run.method) if chains else {}
     )
     with replacing(path) as partial:
         xr.DataTree.from_dict(groups).to_netcdf(partial, engine="h5netcdf")

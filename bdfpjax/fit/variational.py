@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bdfpjax.fit.sampling import Job, Run, Schedule
+from bdfpjax.fit.job import Job, Schedule
+from bdfpjax.fit.sampling import Run
 from bdfpjax.infer.lanes import Step
 from bdfpjax.infer.threads import Task, run_side_by_side
 

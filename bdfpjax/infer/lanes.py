@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from bdfpjax.infer.interrupts import stop_if_any_pending
 from bdfpjax.infer.kernel import map_chains
 from bdfpjax.numerics.hardware import along, gpu_algorithms, spread, spreading_over, uses_gpu_algorithms
 
@@ -153,6 +154,7 @@ class Shards:
             return run(step.function, step.model, self._length, arguments)
 
     def __call__(self, steps: Sequence[Step]) -> list[Any]:
+        stop_if_any_pending()
         return [jax.tree.map(partial(_on_bits, _to_host), self._apply(_run_shards, step)) for step in steps]
 
 

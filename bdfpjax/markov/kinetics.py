@@ -9,13 +9,9 @@ from jaxtyping import ArrayLike, Bool, Float, Shaped
 
 from bdfpjax.markov.occupied import UNUSED, Occupied, generator, solve_free
 from bdfpjax.markov.transitions import Transitions
+from bdfpjax.numerics.summaries import evenly
 
 States: TypeAlias = Hashable | Sequence[Hashable] | np.ndarray
-
-
-def evenly(count: int, at_most: int) -> np.ndarray:
-    """The numbers of at most that many draws, evenly spread."""
-    return np.linspace(0, count - 1, min(count, at_most)).round().astype(int)
 
 
 class Kinetics:

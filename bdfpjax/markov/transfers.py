@@ -16,6 +16,11 @@ def _less_top(logs: Array) -> Array:
     return logs - jnp.nan_to_num(logs.max(), neginf=0)
 
 
+def _unless_impossible(logs: Array, afresh: Array) -> Array:
+    """One impossible sequence must not spoil those after it."""
+    return jnp.where(logs.max() == -jnp.inf, afresh, _less_top(logs))
+
+
 def _product_of_lifted(first: Transfer, second: Transfer) -> Transfer:
     """Lifted transitions keep the rows of each within a bounded ratio, so nothing that matters can underflow."""
     top = first.max(1, keepdims=True)
@@ -38,7 +43,7 @@ def scan_filter(
             rows, (_, log_factors) = jax.lax.map(
                 lambda row: step(row, inputs), carry[0], batch_size=None if total else size
             )
-            return (rows, _less_top(carry[1] + log_factors)), None
+            return (rows, _unless_impossible(carry[1] + log_factors, jnp.zeros_like(start))), None
 
         identity = jnp.eye(size, dtype=start.dtype)
         rows, log_scales = jax.lax.scan(
@@ -49,11 +54,12 @@ def scan_filter(
     def compose(first: Transfer, second: Transfer) -> Transfer:
         if total is None:
             return _less_top(_product_of_lifted(first, second))
-        return _less_top(jax.lax.map(lambda row: total(row[:, None] + second, 0), first))
+        return _unless_impossible(jax.lax.map(lambda row: total(row[:, None] + second, 0), first), second)
 
     def apply(transfer: Transfer, _: Array) -> Array:
-        """Once a sequence has started, every row says the same."""
-        return transfer[0] - jnp.nan_to_num(total(transfer[0], 0), neginf=0) if total else jax.nn.softmax(transfer[0])
+        """Once a sequence has started, every row that is possible says the same."""
+        row = transfer.max(0)
+        return row - jnp.nan_to_num(total(row, 0), neginf=0) if total else jax.nn.softmax(row)
 
     # Longer blocks for many states keep their matrices smaller than the table.
     return scan(step, start, inputs, Maps(summarise, compose, apply), reverse, max(BLOCK_STEPS, 2 * size))[0]

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from matplotlib import colormaps
 
-from bdfpjax.fit.storage import replacing
+from bdfpjax.files.replacing import replacing
 from bdfpjax.output.report import report
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

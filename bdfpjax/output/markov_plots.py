@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from bdfpjax.fit.result import intervals
+from bdfpjax.numerics.summaries import intervals
 from bdfpjax.output.axes import (
     error_bars,
     log_if_positive,
