@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.problems import ENOUGH_DRAWS, effective_draws, found
 
-MAX_SECONDS = 25
+MAX_SECONDS = 20
 
 
 def _slowest(matrix):

@@ -57,8 +57,15 @@ def test_the_pages_on_inputs_results_and_saving(tmp_path, monkeypatch):
     assert run_examples("docs/saving.md")["longer"].idata.posterior.sizes["draw"] == 1000
 
 
+@pytest.mark.slow
+@pytest.mark.end_to_end
+def test_the_page_on_variational_fits():
+    names = run_examples("docs/variational.md")
+    assert names["rough"].approximate and (names["rough"].states() == names["exact"].states()).mean() > 0.99
+
+
 def test_links_between_pages():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", ROOT / "notebooks/README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\(([\w./]+)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
             headings = re.findall(r"^#+ (.*)$", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)], (page, target)

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::bdfpjax.ConvergenceWarning")
 
 
 def test_every_format_has_its_files():
-    assert len(list(SAVED.glob("*/*.nc"))) == 4 * storage.FORMAT_VERSION
+    for number in range(1, storage.FORMAT_VERSION + 1):
+        assert {"features", "network", "hmm", "chain"} <= {path.stem for path in SAVED.glob(f"format{number}/*.nc")}
 
 
 @every_file
@@ -38,8 +39,9 @@ def test_a_saved_fit_opens_whole(path):
 def test_a_saved_fit_resumes(path):
     fit = bd.load(path)
     longer = fit.resume(4, progress_bar=False)
-    assert longer.idata.posterior.isel(draw=slice(8)).equals(fit.idata.posterior)
-    assert np.isfinite(longer.to_arviz().log_likelihood["y"]).all() and longer.idata.posterior.sizes["draw"] == 12
+    assert np.isfinite(longer.to_arviz().log_likelihood["y"]).all() and not longer.approximate
+    assert longer.idata.posterior.sizes["draw"] == (4 if fit.approximate else 12)
+    assert fit.approximate or longer.idata.posterior.isel(draw=slice(8)).equals(fit.idata.posterior)
 
 
 def test_damaged_and_foreign_files_get_a_clear_error(tmp_path):

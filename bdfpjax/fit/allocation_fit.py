@@ -141,13 +141,13 @@ class AllocationFit(Fit):
         result["lifetime"].attrs = {"units": self.time_unit} if self.time_unit else {}
         return result
 
-    def feature_table(self) -> pd.DataFrame:
+    def feature_table(self, min_probability: float = 0.5) -> pd.DataFrame:
         """A row for each of `features()`, with medians and 95% intervals of its `lifetimes()`."""
-        found = self.features()
+        found = self.features(min_probability)
         table = found[[name for name in found if found[name].dims == ("feature",)]]
         table["size"] = found.membership.sum("object")
         if self.prior != "ibp":
-            ends = xr.merge([intervals(each, str(name)) for name, each in self._lifetimes(0.5).items()])
+            ends = xr.merge([intervals(each, str(name)) for name, each in self._lifetimes(min_probability).items()])
             table = table.merge(self._with_dates(ends))
         return tidy(table)
 

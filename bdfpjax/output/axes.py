@@ -1,5 +1,6 @@
 """What the figures share."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,15 @@ from matplotlib.figure import Figure
 MAX_NAME_LENGTH = 24
 
 
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain figure only once pyplot has made one."""
+        self.savefig(image := io.BytesIO(), format="png", dpi=110)
+        return image.getvalue()
+
+
 def new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, min(height, 14)), layout="constrained")
+    return _Figure(figsize=(width, min(height, 14)), layout="constrained")
 
 
 def message(text: str) -> Figure:

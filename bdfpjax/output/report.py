@@ -1,7 +1,6 @@
 """One HTML page that needs no other file."""
 
 import base64
-import io
 from collections.abc import Mapping
 from html import escape
 from importlib.metadata import version
@@ -30,8 +29,7 @@ td { white-space: nowrap }
 
 def _figure(fit: Any, kind: str) -> str:
     title, draw = FIGURES[kind]
-    draw(fit).savefig(image := io.BytesIO(), format="png", dpi=110)
-    source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+    source = "data:image/png;base64," + base64.b64encode(draw(fit)._repr_png_()).decode()  # type: ignore[attr-defined]
     caption = escape(draw.__doc__ or "")
     return f'<h2>{title}</h2><figure><img src="{source}" alt="{title}"><figcaption>{caption}</figcaption></figure>'
 

@@ -21,6 +21,10 @@ if __name__ == "__main__":
         "hmm": bd.fit_hmm(noisy, truncation=5, **short),
         "chain": bd.fit_chain(np.array(["a", "b", "c"])[level], **short),
     }
+    fits["features-svi"] = bd.fit_features(
+        bd.planted_panel(0, (6, 12, 2), 2, 0.2).y, trends=True, capacity=32, method="svi", **short
+    )
+    fits["hmm-svi"] = bd.fit_hmm(noisy, truncation=5, method="svi", **short)
     folder = Path(__file__).parent / f"format{FORMAT_VERSION}"
     folder.mkdir()
     for name, fit in fits.items():
