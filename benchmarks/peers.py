@@ -49,7 +49,7 @@ def bayesian_hmm(kind, size, folder):
 
     y = np.load(folder / "y.npy")
     start = HiddenMarkovModel(_starting_matrix(size[1]), DiscreteOutputModel(_starting_emissions(size[1])))
-    best = MaximumLikelihoodHMM(start).fit_fetch([y])
+    best = MaximumLikelihoodHMM(start, 1).fit_fetch([y])
 
     def advance(count):
         draws = BayesianHMM(best, n_samples=count).fit_fetch([y]).samples

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import jax
@@ -160,6 +161,7 @@ class Run:
         bar = f"to {self.wanted} draws", num_sweeps, self.schedule.progress_bar and jax.process_index() == 0
 
         def between_turns() -> None:
+            import_module("arviz")  # the verdict needs it, and it takes seconds that compiling can hide
             exchange.if_due()
             self._save_if_due()
 

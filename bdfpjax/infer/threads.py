@@ -18,6 +18,8 @@ Task = Generator[Step | int, Any, Result]
 """It yields steps and is sent their results. After each small piece of work it yields the number of sweeps in it."""
 
 TURN_SECONDS = 0.3
+# By then a first step has been traced, and the compiler leaves the interpreter free.
+PATIENCE_SECONDS = 2.5
 
 
 class _Crew:
@@ -87,7 +89,7 @@ def run_side_by_side(
         try:
             running: set[Any] = {pool.submit(take_turn, crew) for crew in crews}
             while running:
-                done, running = wait(running, return_when=FIRST_COMPLETED)
+                done, running = wait(running, PATIENCE_SECONDS, FIRST_COMPLETED)
                 for crew, count in (future.result() for future in done):
                     bar.update(count)
                     running |= {pool.submit(take_turn, crew)} if crew.is_busy else set()
