@@ -1,6 +1,7 @@
 """`fit_chain`."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from bdfpjax.fit.sampling import Path, Run
 from bdfpjax.fit.sequence_input import encode, split_sequences
 from bdfpjax.inputs.numbers import as_numbers, check_memory, refuse_entries, shape_of
 from bdfpjax.inputs.sequences import SequenceLabels, take_labels
+from bdfpjax.markov.checks import count_pairs
 from bdfpjax.markov.occupied import UNUSED, find_groups
 
 # The most that the default prior is worth, in transitions. Any more would shorten slow timescales.
@@ -28,7 +30,7 @@ MAX_PRIOR_COUNT = 1.0
 BUDGET, MANY_STATES, BUDGET_FOR_MANY_STATES = (500, 2000), 200, (200, 400)
 # Past this, one sweep would take seconds and a draw's matrix over 100 MB.
 MAX_STATES = 4000
-MAX_COARSELY_PADDED = 1024
+_LEAST_PAIRS = ContextVar("least_pairs", default=0)
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,8 @@ class ChainJob(Job):
     def fit(self, run: Run) -> ChainFit:
         return ChainFit(run, self.model, self.seen, self.labels, self.lag)
 
-    def fit_states(self, *arguments: Any, **options: Any) -> ChainFit:
-        return fit_chain(*arguments, **options)
+    def fit_at_lags(self, trajectories: list[np.ndarray], lags: Sequence[int], **options: Any) -> list[ChainFit]:
+        return fit_at_lags(trajectories, lags, **options)
 
 
 def _read_counts(counts: Any, states: Sequence[Any] | None) -> Observed:
@@ -88,11 +90,21 @@ def _with_prior_exits(counts: Float[np.ndarray, "state state"]) -> Float[np.ndar
 def _listed(matrix: Float[np.ndarray, "state state"]) -> tuple[np.ndarray, np.ndarray]:
     """The seen pairs and their counts, padded so that similar data share a compilation."""
     pairs = np.array(np.nonzero(matrix), np.int32)
-    power = max(1 << pairs.shape[1].bit_length(), 128)
-    # Where sampling costs less than compiling, more padding lets a fit share its code with those at other lags.
-    grain = power if power <= MAX_COARSELY_PADDED else power // 8
-    padding = grain - pairs.shape[1] % grain
+    least = max(pairs.shape[1], _LEAST_PAIRS.get())
+    grain = max(1 << least.bit_length(), 512) // 8
+    padding = grain * (least // grain + 1) - pairs.shape[1]
     return np.pad(pairs, ((0, 0), (0, padding))), np.pad(matrix[*pairs], (0, padding))
+
+
+def fit_at_lags(trajectories: list[np.ndarray], lags: Sequence[int], **options: Any) -> list[ChainFit]:
+    """Of states that are numbered from 0, or negative where missing. The fits share one compilation."""
+    lags, size = [as_count("lag", lag, 1) for lag in lags], len(options["states"])
+    most = max(np.count_nonzero(count_pairs(trajectories, size, lag, lag)) for lag in lags)
+    labelled, token = [np.where(each < 0, np.nan, each) for each in trajectories], _LEAST_PAIRS.set(int(most))
+    try:
+        return [fit_chain(labelled, lag, **options) for lag in lags]
+    finally:
+        _LEAST_PAIRS.reset(token)
 
 
 def fit_chain(

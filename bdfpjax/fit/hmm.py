@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from bdfpjax.features.priors import CapacityWarning
 from bdfpjax.fit.arguments import Hyperparameter, as_array, as_count, gamma_prior
-from bdfpjax.fit.chain import fit_chain
+from bdfpjax.fit.chain import fit_at_lags
 from bdfpjax.fit.convergence import Convergence
 from bdfpjax.fit.hmm_fit import HMMFit
 from bdfpjax.fit.hmm_input import SequenceInput
@@ -43,7 +43,7 @@ class HMMJob(Job):
     start: dict[str, np.ndarray] | None = None
     """From a variational fit; see `MarkovModel.start`."""
 
-    fit_states = staticmethod(fit_chain)
+    fit_at_lags = staticmethod(fit_at_lags)
 
     def budget(self) -> tuple[int, int]:
         return FIRST_SAMPLES, MAX_SAMPLES

@@ -64,8 +64,8 @@ class Job:
         """The result of a `Run` of this job."""
         raise NotImplementedError
 
-    def fit_states(self, *arguments: Any, **options: Any) -> Any:
-        """`fit_chain`, for the results of Markov fits, which it imports."""
+    def fit_at_lags(self, trajectories: list[np.ndarray], lags: Sequence[int], **options: Any) -> list[Any]:
+        """`chain.fit_at_lags`, for the results of Markov fits, which that module imports."""
         raise NotImplementedError
 
 

@@ -134,10 +134,9 @@ class MarkovFit(Fit, Kinetics):
 
         A hidden chain's most probable states are used. `options` go to `fit_chain`.
         """
-        trajectories = [np.where(each < 0, np.nan, each) for each in self._trajectories()]
         settings: dict[str, Any] = {"prior": self.prior, "num_samples": 250, "progress_bar": False} | options
         settings |= {"states": range(len(self.labels)), "time_step": self._names.time_step}
-        each = [self._run.job.fit_states(trajectories, lag, **settings).timescales(n) for lag in lags]
+        each = [fit.timescales(n) for fit in self._run.job.fit_at_lags(self._trajectories(), lags, **settings)]
         by_lag = xr.concat(each, xr.DataArray(np.multiply(lags, self._names.time_step), dims="lag"))
         return by_lag.transpose("chain", "draw", ...).drop_attrs()
 
