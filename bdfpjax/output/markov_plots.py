@@ -67,7 +67,7 @@ def lags(fit: Any) -> Figure:
     if len(usable) < 2:
         return message("The sequences are too short to compare lags")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # the fit itself has given its warnings
-        ends = intervals(fit.timescales_by_lag(usable, num_chains=2, num_warmup=100, num_samples=100))
+        ends = intervals(fit.timescales_by_lag(usable, num_chains=2, num_samples=100))
     figure = new_figure(7, 4)
     axes, unit = figure.subplots(), fit.time_unit
     for number in ends.timescale.values:
