@@ -89,7 +89,7 @@ def interrupting(chain, count):
     return advance(chain, count)
 
 markov_run.MarkovRun.advance = interrupting
-assert not hmm(num_samples=10**6).finished
+assert not hmm(num_samples=10**5).finished
 markov_run.MarkovRun.advance = advance if number == 0 else lambda *_: 1 / 0
 with pytest.raises((RuntimeError, ZeroDivisionError)[number], match="division by zero"):
     hmm()
@@ -100,6 +100,7 @@ with pytest.raises((RuntimeError, ZeroDivisionError)[number], match="division by
         assert bd.load(tmp_path / f"{name}.nc").transition_matrix().identical(expected)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize(("name", "quantity"), [("hmm", "slowest_timescale"), ("features", "noise_scale")])
 def test_sharded_data_give_the_same_posterior(name, quantity):

@@ -13,8 +13,8 @@ from jax.experimental.multihost_utils import process_allgather
 from bdfpjax.fit import storage
 from bdfpjax.infer.interrupts import PENDING
 
-# Exchanges are at least this far apart, and take at most about this share of the time.
-EXCHANGE_SECONDS, EXCHANGE_SHARE = 10.0, 0.05
+# Every process must work out the same pause between exchanges, or one would stand waiting for another.
+EXCHANGE_SECONDS, BYTES_PER_SECOND = 10.0, 5e6
 RUNNING, DONE, RESTART = "running", "done", "restart"
 
 
@@ -55,6 +55,9 @@ class Exchange:
         statuses, interrupts, parts = zip(*from_each_process((status, PENDING.is_set(), own)), strict=True)
         for number, chain in (pair for part in parts for pair in part if pair[0] not in self.own):
             self._chains[number] = replace(chain, data=self._chains[number].data)
+        leaves = jax.tree.leaves([vars(chain) for part in parts for _, chain in part])
+        num_bytes = sum(each.nbytes for each in leaves if isinstance(each, np.ndarray))
+        self._due = time.monotonic() + max(EXCHANGE_SECONDS, num_bytes / BYTES_PER_SECOND)
         failures = set(statuses) - {RUNNING, DONE, RESTART}
         self._is_over = bool(failures) or any(interrupts) or RESTART in statuses or RUNNING not in statuses
         if status in failures:
@@ -67,10 +70,8 @@ class Exchange:
             raise Restart
 
     def if_due(self) -> None:
-        if not self._is_over and ((began := time.monotonic()) >= self._due or PENDING.is_set()):
+        if not self._is_over and (time.monotonic() >= self._due or PENDING.is_set()):
             self._swap(RUNNING)
-            # Most of a long exchange may have been spent waiting for the others, so the pause has a limit.
-            self._due = began + np.clip((time.monotonic() - began) / EXCHANGE_SHARE, EXCHANGE_SECONDS, 120)
 
     def around(self, work: Callable[[], Any]) -> None:
         """Do this process's share, and wait for the others."""
