@@ -16,7 +16,7 @@ def sweeps():
 
 def extremes():
     header("Case", "Time (s)", "Memory (GB)")
-    for case in ("counts_model", "vandebunt", "enron", "thousand_nodes", "million_steps"):
+    for case in ("counts_model", "vandebunt", "thousand_nodes", "million_steps"):
         row(case, *fresh(f"extremes:{case}").values())
 
 

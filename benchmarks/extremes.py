@@ -30,10 +30,6 @@ def vandebunt():
     bd.fit_network(*networks.vandebunt(), progress_bar=False).predict()
 
 
-def enron():
-    bd.fit_network(*networks.enron(), progress_bar=False).predict()
-
-
 def thousand_nodes():
     bd.fit_network(bd.planted_network(7, num_nodes=1000).y, num_warmup=60, num_samples=22, progress_bar=False).predict()
 

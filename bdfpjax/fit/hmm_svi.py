@@ -28,7 +28,7 @@ from bdfpjax.numerics.draws import open_uniform, to_index
 from bdfpjax.numerics.keys import fast_key
 
 WINDOW_STEPS, BATCH_WINDOWS = 256, 64
-SEARCH_SHARE, MIN_SEARCH_WINDOWS = 1 / 6, 80
+SEARCH_SHARE, MIN_SEARCH_WINDOWS = 0.1, 80
 # The running counts remember this share of the data, so each pass over it is worth several steps of EM.
 MEMORY = 0.125
 # It lets a transition come back that the latest minibatches did not see.
