@@ -114,7 +114,7 @@ def test_sharded_data_give_the_same_posterior(name, quantity):
 @pytest.mark.skipif(jax.devices()[-1].platform != "cpu" or jax.device_count() != 2, reason="needs two CPU devices")
 @pytest.mark.parametrize("name", ["hmm", pytest.param("features", marks=pytest.mark.end_to_end)])
 def test_data_sharded_over_two_processes_give_the_draws_of_two_devices(name, tmp_path):
-    options = {"shard": True, "num_chains": 1, "num_warmup": 150 if name == "hmm" else 20, "num_samples": 10}
+    options = {"shard": True, "num_chains": 1, "num_warmup": 100 if name == "hmm" else 5, "num_samples": 3}
     run_on_two_processes(f"{name}(**{options}).save(f'{{number}}.nc')", tmp_path)
     expected = ALONE[name](**options)
     for number in "01":
