@@ -71,8 +71,10 @@ def recorded(chain, count):
     return advance(chain, count)
 
 markov_run.MarkovRun.advance = recorded
-hmm(num_chains=3, checkpoint="checkpoint.nc").save(f"{number}.nc")
+fit = hmm(num_chains=3, checkpoint="checkpoint.nc")
 assert len(own) == 2 - number
+fit.save(f"{number}.nc")
+assert number == 0 or 10 < fit.timescales_by_lag([2], 1, num_samples=20).median() < 20
 
 # The only chain outgrows its truncation on one process, and both start again.
 module.STARTING_TRUNCATION = 2

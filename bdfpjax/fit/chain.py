@@ -20,6 +20,7 @@ from bdfpjax.fit.markov_options import MarkovOptions
 from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun, judge_markov
 from bdfpjax.fit.sampling import Path, Run
 from bdfpjax.fit.sequence_input import encode, split_sequences
+from bdfpjax.infer.distributed import alone
 from bdfpjax.inputs.numbers import as_numbers, check_memory, refuse_entries, shape_of
 from bdfpjax.inputs.sequences import SequenceLabels, take_labels
 from bdfpjax.markov.checks import count_pairs
@@ -102,7 +103,8 @@ def fit_at_lags(trajectories: list[np.ndarray], lags: Sequence[int], **options: 
     most = max(np.count_nonzero(count_pairs(trajectories, size, lag, lag)) for lag in lags)
     labelled, token = [np.where(each < 0, np.nan, each) for each in trajectories], _LEAST_PAIRS.set(int(most))
     try:
-        return [fit_chain(labelled, lag, **options) for lag in lags]
+        with alone():
+            return [fit_chain(labelled, lag, **options) for lag in lags]
     finally:
         _LEAST_PAIRS.reset(token)
 

@@ -164,7 +164,7 @@ def approximate_hmm(job: Any, schedule: Schedule, num_draws: int) -> tuple[Any, 
     (model, state), data = _search_part(job, schedule), job.data
     num_steps = count_steps(len(data.y) / (WINDOW_STEPS * BATCH_WINDOWS))
     task = take_steps(_ascend, model, data, state, 0, num_steps, num_steps)
-    state = run_alone(task, "variational steps", num_steps, schedule)
+    state = run_alone(task, num_steps, schedule)
     check_finite(state.ascent.law)
     counts, probed, drawn = jax.device_get(_conclude(model, data, state, schedule.num_chains * num_draws))
 

@@ -21,7 +21,7 @@ from bdfpjax.fit.pointwise import OneDraw, gather
 from bdfpjax.fit.sampling import Run
 from bdfpjax.inputs.networks import DIMS, as_network, labelled_network
 from bdfpjax.network.likelihood import SigmoidNetwork
-from bdfpjax.network.links import check_symmetric
+from bdfpjax.network.links import as_undirected
 
 # Probabilities were averaged in float32, which rounds the last of this away.
 LEAST_PROBABILITY = 1e-7
@@ -80,9 +80,7 @@ class NetworkFit(AllocationFit):
         links, shape = read_links("y_new", y_new), (len(numbers), *self._shape[1:])
         if links.shape != shape:
             raise ValueError(f"y_new must have shape {shape}, not {links.shape}.")
-        if not self.directed:
-            check_symmetric("y_new", links)
-            links = np.fmax(links, links.swapaxes(1, 2))
+        links = links if self.directed else as_undirected("y_new", links)
         seen, chance = as_pairs(links, self.directed), self._mean_at(numbers)
         unlinked = chance[seen == 0].clip(max=1 - LEAST_PROBABILITY)
         return float(np.log(chance[seen == 1]).sum() + np.log1p(-unlinked).sum())

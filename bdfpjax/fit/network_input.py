@@ -15,7 +15,7 @@ from bdfpjax.fit.timeline import Timeline
 from bdfpjax.inputs.labels import Labels, unlabel
 from bdfpjax.inputs.networks import densely, labelled_network
 from bdfpjax.inputs.numbers import as_floats, check_memory, shape_of
-from bdfpjax.network.links import check_links, check_symmetric, one_way
+from bdfpjax.network.links import as_undirected, check_links, one_way
 from bdfpjax.network.ties import SCALE_PRIOR
 
 # A group is expected to multiply the odds of a link by 20. About zero, half of the groups would be ones that lower the
@@ -63,12 +63,9 @@ class NetworkInput:
         check_memory(f"{num_chains} chains on y of shape {shape_of(y)}", num_bytes, "Use fewer chains, nodes or times.")
         links = read_links("y", y)
         directed = bool(one_way(links).any() if directed is None else directed)
-        if not directed:
-            check_symmetric("y", links)
+        links = links if directed else as_undirected("y", links)
         timeline = Timeline.read(times, len(links), stationary, time_unit)
-        return cls(
-            (links if directed else np.fmax(links, links.swapaxes(1, 2)))[timeline.order], timeline, labels, directed
-        )
+        return cls(links[timeline.order], timeline, labels, directed)
 
     def _default_priors(self, model: NetworkModel, paper: bool) -> dict[str, Distribution | Array]:
         priors: dict[str, Distribution | Array] = {"bias": _normal(0, 4), "weight_loc": as_array(0)}

@@ -156,9 +156,7 @@ def _whole_draw(model: PanelModel, data: PanelData, state: _State, draw: int) ->
     values = state.ascent.law.draw(_key_of_draw(state, draw))
     members, baselines, trends = objects = state.objects.under(values)
     features = Features.from_spans(state.found.start, state.found.stop, members, state.found.num_times)
-    sites = {name: each for name, each in values.items() if name in data.hyperparameters} | {
-        "features": features.packed
-    }
+    sites = {"features": features.packed} | {name: values[name] for name in data.hyperparameters if name in values}
     scales = _sites(model, data, state.found, values)[0] | {"num_features": features.num_features}
     fitted = objects_last(features.combine(values["loadings"])) + baselines.levels + objects.trend()
     return PanelStart(sites, values["loadings"], baselines, trends), scales, fitted  # type: ignore[arg-type]
@@ -166,10 +164,10 @@ def _whole_draw(model: PanelModel, data: PanelData, state: _State, draw: int) ->
 
 @partial(jax.jit, static_argnums=(0, 3))
 def _hyperparameters(model: PanelModel, data: PanelData, state: _State, count: int) -> Values:
-    return jax.lax.map(
-        lambda draw: _sites(model, data, state.found, state.ascent.law.draw(_key_of_draw(state, draw)))[0],
-        jnp.arange(count),
-    )
+    def of_draw(draw: Int[Array, ""]) -> Values:
+        return _sites(model, data, state.found, state.ascent.law.draw(_key_of_draw(state, draw)))[0]
+
+    return jax.lax.map(of_draw, jnp.arange(count))
 
 
 def _search_part(job: Any, schedule: Schedule) -> tuple[Any, _State]:
@@ -224,7 +222,6 @@ def approximate_panel(job: Any, schedule: Schedule, num_draws: int) -> tuple[Any
     num_whole = min(-(-int(np.clip(DRAWN_ENTRIES / job.panel.y.size, *WHOLE_DRAWS)) // num_chains), num_draws)
     num_steps = count_steps(epoch)
     task = _fit(job, state, num_steps, num_chains, num_draws, num_whole)
+    total = num_steps + epoch * (SETTLING_EPOCHS + num_chains * num_whole)
     with jax.enable_x64(job.x64):
-        return run_alone(
-            task, "variational steps", num_steps + epoch * (SETTLING_EPOCHS + num_chains * num_whole), schedule
-        )
+        return run_alone(task, total, schedule)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from bdfpjax.fit import storage
-from bdfpjax.infer.interrupts import PENDING
+from bdfpjax.infer.distributed import PENDING, num_processes
 
 # Every process must work out the same pause between exchanges, or one would stand waiting for another.
 EXCHANGE_SECONDS, BYTES_PER_SECOND = 10.0, 5e6
@@ -24,7 +24,7 @@ class Restart(Exception):
 
 def from_each_process(value: Any) -> list[Any]:
     """Every process's value, of any kind that a saved fit can hold."""
-    if jax.process_count() == 1:
+    if num_processes() == 1:
         return [value]
     parts = storage.pack(value)
     sizes = process_allgather(np.array([len(part) for part in parts]))
@@ -34,7 +34,7 @@ def from_each_process(value: Any) -> list[Any]:
 
 
 def check_same_fit(y: Any, settings: Any) -> None:
-    if jax.process_count() > 1:
+    if num_processes() > 1:
         each = from_each_process((zlib.crc32(np.ascontiguousarray(y).data), settings))
         if any(other != each[0] for other in each):
             raise ValueError(
@@ -46,9 +46,9 @@ class Exchange:
     """Keeps a list of chains up to date, and makes every process stop if one does."""
 
     def __init__(self, chains: list[Any], shared: bool) -> None:
-        self._chains, self._is_over = chains, not shared or jax.process_count() == 1
+        self._chains, self._is_over = chains, not shared or num_processes() == 1
         self._due = time.monotonic() + EXCHANGE_SECONDS
-        self.own = range(len(chains)) if self._is_over else range(jax.process_index(), len(chains), jax.process_count())
+        self.own = range(len(chains)) if self._is_over else range(jax.process_index(), len(chains), num_processes())
 
     def _swap(self, status: str) -> None:
         own = [(number, replace(self._chains[number], data=None)) for number in self.own]

@@ -17,7 +17,7 @@ from bdfpjax.fit.arguments import as_count
 from bdfpjax.fit.convergence import ConvergenceWarning, stranded_chain
 from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.processes import Exchange, Restart, check_same_fit
-from bdfpjax.infer import interrupts
+from bdfpjax.infer.distributed import deferring_interrupts
 from bdfpjax.infer.threads import Task, run_side_by_side
 from bdfpjax.numerics.hardware import gpu_algorithms
 from bdfpjax.numerics.memory import make_room_for_code
@@ -108,7 +108,7 @@ class Run:
         storage.check_priors(self.job.data.hyperparameters, checkpoint is not None)
         Exchange([], True).around(self._save_if_due)
         try:
-            with interrupts.deferred():
+            with deferring_interrupts():
                 self.finish()
         except KeyboardInterrupt:
             if self._num_sampled == 0:

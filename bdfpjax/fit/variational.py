@@ -36,8 +36,8 @@ def take_steps(
     return state
 
 
-def run_alone(task: Task[Any], description: str, num_steps: int, schedule: Schedule) -> Any:
-    return run_side_by_side([task], description, num_steps, schedule.progress_bar)[0]
+def run_alone(task: Task[Any], num_steps: int, schedule: Schedule) -> Any:
+    return run_side_by_side([task], "variational steps", num_steps, schedule.progress_bar)[0]
 
 
 def check_finite(values: Any) -> None:

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from bdfpjax.infer.interrupts import stop_if_any_pending
+from bdfpjax.infer.distributed import stop_if_any_pending
 from bdfpjax.infer.kernel import map_chains
 from bdfpjax.numerics.hardware import along, gpu_algorithms, spread, spreading_over, uses_gpu_algorithms
 

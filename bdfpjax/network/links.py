@@ -31,6 +31,12 @@ def check_symmetric(name: str, y: Float[np.ndarray, "*batch time node node"]) ->
         )
 
 
+def as_undirected(name: str, y: Float[np.ndarray, "time node node"]) -> Float[np.ndarray, "time node node"]:
+    """With each pair in both triangles, whichever it was given in."""
+    check_symmetric(name, y)
+    return np.fmax(y, y.mT)
+
+
 def upper(size: int, diagonal: bool = False) -> Bool[Array, "row column"]:
     """The upper triangle."""
     return jnp.arange(size)[:, None] < jnp.arange(size) + diagonal
