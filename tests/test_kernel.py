@@ -250,3 +250,16 @@ def test_another_allocation_conditions_on_the_fast_paths_loadings():
     other = AllocationBlock(model, "other", find_route(model, "other", values), values)
     owners = jax.eval_shape(other.start, loadings).owners
     assert list(loadings) == ["y"] and owners.size > SIZE * Y.shape[2]  # a term for each series, not one in all
+
+
+def test_arviz_converts_a_model_with_sites_for_each_slot():
+    def model():
+        prior = bd.BDFP(0.5, 0.1, np.arange(3), 4, capacity=16)
+        features = prior.unpack(numpyro.sample("features", prior))
+        with features.plate():
+            effect = numpyro.sample("effect", dist.Gamma(4, 1))
+        numpyro.sample("y", dist.Poisson(0.2 + features.allocation() @ effect), obs=np.ones((3, 4)))
+
+    mcmc = numpyro.infer.MCMC(bd.GibbsNUTS(model), num_warmup=2, num_samples=4, progress_bar=False)
+    mcmc.run(jax.random.key(0))
+    assert az.from_numpyro(mcmc).posterior["effect"].dims == ("chain", "draw", "slot")

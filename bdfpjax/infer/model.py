@@ -131,9 +131,11 @@ class BoundModel:
             if type(site["fn"]) in (SHGP, HDP) and site["scale"] is None and jnp.ndim(site["value"]) == 1:
                 layout.chains.append(name)
             # Any other site under such a plate is valid as an ordinary NUTS site.
-            for packed, dim in site.get(SLOT_OWNER, [])[:1]:
-                for owner in (owner for owner in layout.allocations + layout.chains if trace[owner]["value"] is packed):
-                    layout.slot_sites[name] = SlotSite(owner, len(site["fn"].batch_shape) + dim)
+            for mark in site.get(SLOT_OWNER, [])[:1]:
+                for owner in (
+                    owner for owner in layout.allocations + layout.chains if trace[owner]["value"] is mark.packed
+                ):
+                    layout.slot_sites[name] = SlotSite(owner, len(site["fn"].batch_shape) + mark.dim)
         return values, layout
 
     def outline(self, init_strategy: Callable[[Site], Any]) -> tuple[Values, Layout]:

@@ -1,11 +1,20 @@
 """Plates over slots, feature slots or states, which fill and empty as a chain runs."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpyro
 from jaxtyping import Array
 
 SLOT_OWNER = "bdfpjax_slot_owner"
+
+
+@dataclass(eq=False)
+class Owner:
+    """Compared by identity: ArviZ puts a trace's messages in a cache key, where arrays cannot be compared."""
+
+    packed: Any
+    dim: int
 
 
 class SlotPlate(numpyro.plate):
@@ -18,4 +27,4 @@ class SlotPlate(numpyro.plate):
     def process_message(self, msg: dict[str, Any]) -> None:
         super().process_message(msg)
         if msg["type"] == "sample":
-            msg.setdefault(SLOT_OWNER, []).append((self._owner, self.dim))
+            msg.setdefault(SLOT_OWNER, []).append(Owner(self._owner, self.dim))
