@@ -95,7 +95,7 @@ def test_cost_and_storage_follow_the_total_length():
         model = MarkovOptions("shgp", None, "weights", None, None, None, None).model(30, 10)
         model = replace(model, family=bd.PoissonEmissions, family_sizes=(1,), lengths=lengths)
         data = MarkovData(jax.ShapeDtypeStruct((sum(lengths), 1), "float32"), {"alpha0": 1.0, "alpha": 1.0}, {})
-        lowered = model.advance.lower(model, jax.eval_shape(model.start, jax.random.key(0), data), data, 1)
+        lowered = jax.jit(model.advance).lower(data, jax.eval_shape(model.start, jax.random.key(0), data), 1)
         text, kept = lowered.as_text(), sum(each.size for each in lowered.out_info[1].values())
         largest = max(np.prod(list(map(int, each.split("x")[:-1]))) for each in set(re.findall(r"<((?:\d+x)+)", text)))
         return text.count("\n"), largest, kept
