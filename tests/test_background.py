@@ -44,7 +44,7 @@ def worst_z(draw, step, statistics):
     return np.abs(list(scores.values())).max()
 
 
-def trend_z():
+def trend_z(own=False):
     def total(state):
         return state.shared.term() + state.drift.term().swapaxes(1, 2)
 
@@ -56,7 +56,8 @@ def trend_z():
     def step(key, pair):
         data_key, key = jax.random.split(key)
         y = noisy(data_key, total(pair[0]))
-        return trends.update_trends(key, pair[0], y, WEIGHT, GAPS, 3)[0], y
+        arguments = key, pair[0], y, WEIGHT, GAPS
+        return trends.update_own_trends(*arguments) if own else trends.update_trends(*arguments, 3), y
 
     def statistics(pair):
         state, y = pair
@@ -66,8 +67,12 @@ def trend_z():
     return worst_z(draw, step, statistics)
 
 
-def test_trends():
-    assert trend_z() < Z_LIMIT
+all_or_own = pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)])
+
+
+@all_or_own
+def test_trends(own):
+    assert trend_z(own) < Z_LIMIT
 
 
 @pytest.mark.slow
@@ -77,7 +82,7 @@ def test_wrong_random_walks_are_caught(monkeypatch):
     assert trend_z() > Z_LIMIT
 
 
-def test_levels_and_noise():
+def baseline_z(own):
     level_scale = jnp.array([0.03, 0.1])
 
     def draw(key):
@@ -98,16 +103,34 @@ def test_levels_and_noise():
         keys, state = jax.random.split(key, 3), pair[0]
         weight = WEIGHT * state.noise_precision
         y = noisy(keys[0], state.levels, weight)
-        state = baselines.update_levels(keys[1], state, y, weight, level_scale, 1)
+        arguments = keys[1], state, baselines.LevelEvidence.of(y, weight, level_scale)
+        state = baselines.update_own_levels(*arguments) if own else baselines.update_levels(*arguments, 1)
         squares = (WEIGHT * (y - state.levels) ** 2).sum((0, 1))
-        return baselines.update_noise(keys[2], state, squares, (WEIGHT > 0).sum((0, 1))), y
+        update_noise = baselines.update_own_noise if own else baselines.update_noise
+        return update_noise(keys[2], state, squares, (WEIGHT > 0).sum((0, 1))), y
 
     def statistics(pair):
         state, y = pair
         own = {"own levels": ((state.levels - state.shared_levels) ** 2).sum(), "evenness": state.log_evenness}
         return log_sizes(state) | own | {"fit": (WEIGHT * state.noise_precision * (y - state.levels) ** 2).sum()}
 
-    assert worst_z(draw, step, statistics) < Z_LIMIT
+    return worst_z(draw, step, statistics)
+
+
+@all_or_own
+def test_levels_and_noise(own):
+    assert baseline_z(own) < Z_LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("z", "module", "name"),
+    [(trend_z, factors, "to_normal"), (trend_z, factors, "gamma"), (baseline_z, baselines, "to_normal")],
+)
+def test_wrong_draws_for_each_object_are_caught(z, module, name, monkeypatch):
+    draw = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: 1.2 * draw(*arguments))
+    assert z(own=True) > Z_LIMIT
 
 
 @pytest.mark.parametrize("shape", [0.4, 1.0, 7.5, 900.0])

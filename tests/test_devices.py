@@ -85,6 +85,12 @@ with pytest.raises(ValueError, match="same whole data"):
 with pytest.raises((FileNotFoundError, RuntimeError)[number], match="Cannot write"):
     hmm(checkpoint="absent/fit.nc")
 
+with pytest.MonkeyPatch.context() as patch:
+    if number == 1:
+        patch.setattr(module.HMMJob, "new_chain", lambda *_: {}["start"])
+    with pytest.raises((RuntimeError, KeyError)[number], match="start"):
+        hmm()
+
 def interrupting(chain, count):
     if number == 1 and chain.num_draws > 100:
         os.kill(os.getpid(), signal.SIGINT)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bdfpjax.features.factors import Factors, update_factors
+from bdfpjax.features.factors import Cube, Factors, update_columns, update_factors
 from bdfpjax.features.linear_gaussian import time_sum
 from bdfpjax.numerics.draws import gamma, open_uniform, random_walk, to_normal, uniform_arrays
 
@@ -45,38 +45,59 @@ class Baselines(NamedTuple):
         )
 
 
+class LevelEvidence(NamedTuple):
+    """What each series says of its level."""
+
+    average: Float[Array, "variable object"]
+    total_weight: Float[Array, "variable object"]
+    prior_variance: Float[Array, "variable 1"]
+
+    @classmethod
+    def of(cls, target: Cube, weight: Cube, level_scale: Float[Array, " variable"]) -> "LevelEvidence":
+        total = time_sum(weight)
+        return cls(time_sum(weight * target) / jnp.where(total > 0, total, 1), total, level_scale[:, None] ** 2)
+
+    @property
+    def shrinkage(self) -> Float[Array, "variable object"]:
+        return 1 / (1 + self.prior_variance * self.total_weight)
+
+    @property
+    def information(self) -> Float[Array, "variable object"]:
+        """The precision of `average` about the shared levels, with the series' own level integrated out."""
+        return self.total_weight * self.shrinkage
+
+    def for_factors(self, intercept: Float[Array, " variable"]) -> tuple[Cube, Cube]:
+        return (self.average - intercept[:, None])[None], self.information[None]
+
+
+def _draw_levels(normals: Float[Array, "variable object"], state: Baselines, seen: LevelEvidence) -> Baselines:
+    shared, variance = state.intercept[:, None] + state.factors.term()[0], seen.prior_variance * seen.shrinkage
+    own = variance * seen.total_weight * (seen.average - shared) + jnp.sqrt(variance) * normals
+    return state._replace(shared_levels=shared, levels=shared + own)
+
+
 def update_levels(
-    key: PRNGKeyArray,
-    state: Baselines,
-    target: Float[Array, "time variable object"],
-    weight: Float[Array, "time variable object"],
-    level_scale: Float[Array, " variable"],
-    num_active: Int[Array, ""] | int,
-    objects_only: bool = False,
+    key: PRNGKeyArray, state: Baselines, seen: LevelEvidence, num_active: Int[Array, ""] | int
 ) -> Baselines:
     """Draw the shared parts with each series' own level integrated out, then the levels."""
     normal_key, factor_key = jax.random.split(key)
     for_intercept, for_levels = map(to_normal, uniform_arrays(normal_key, state.intercept.shape, state.levels.shape))
-    total, variance = time_sum(weight), level_scale[:, None] ** 2
-    average = time_sum(weight * target) / jnp.where(total > 0, total, 1)
-    information = total / (1 + variance * total)
+    precision = seen.information.sum(1) + INTERCEPT_SCALE**-2
+    pull = (seen.information * (seen.average - state.factors.term()[0])).sum(1)
+    intercept = (pull + jnp.sqrt(precision) * for_intercept) / precision
+    factors = update_factors(factor_key, state.factors, *seen.for_factors(intercept), jnp.zeros(0), num_active)
+    return _draw_levels(for_levels, state._replace(intercept=intercept, factors=factors), seen)
 
-    precision = information.sum(1) + INTERCEPT_SCALE**-2
-    pull = (information * (average - state.factors.term()[0])).sum(1)
-    intercept = state.intercept if objects_only else (pull + jnp.sqrt(precision) * for_intercept) / precision
-    centred, only = (average - intercept[:, None])[None], "columns" if objects_only else None
-    factors = update_factors(factor_key, state.factors, centred, information[None], jnp.zeros(0), num_active, only)  # type: ignore[arg-type]
-    shared = intercept[:, None] + factors.term()[0]
-    own = variance * information * (average - shared) + jnp.sqrt(variance / (1 + variance * total)) * for_levels
-    return state._replace(intercept=intercept, factors=factors, shared_levels=shared, levels=shared + own)
+
+def update_own_levels(key: PRNGKeyArray, state: Baselines, seen: LevelEvidence) -> Baselines:
+    """Only what is particular to each object."""
+    normal_key, factor_key = jax.random.split(key)
+    factors = update_columns(factor_key, state.factors, *seen.for_factors(state.intercept))
+    return _draw_levels(to_normal(open_uniform(normal_key, *state.levels.shape)), state._replace(factors=factors), seen)
 
 
 def update_noise(
-    key: PRNGKeyArray,
-    state: Baselines,
-    squares: Float[Array, " object"],
-    counts: Float[Array, " object"],
-    objects_only: bool = False,
+    key: PRNGKeyArray, state: Baselines, squares: Float[Array, " object"], counts: Float[Array, " object"]
 ) -> Baselines:
     """Draw the evenness with the precisions integrated out, then the precisions.
 
@@ -93,7 +114,13 @@ def update_noise(
 
     width = min(1.0, 8 / len(counts) ** 0.5)
     log_evenness = random_walk(open_uniform(walk_key, 1, 2), log_density, state.log_evenness, width)
-    log_evenness = state.log_evenness if objects_only else log_evenness
-    evenness = jnp.exp(log_evenness)
-    precision = gamma(gamma_key, evenness + counts / 2) / (evenness + squares / 2)
-    return state._replace(log_evenness=log_evenness, noise_precision=jnp.maximum(precision, 1e-20))
+    return update_own_noise(gamma_key, state._replace(log_evenness=log_evenness), squares, counts)
+
+
+def update_own_noise(
+    key: PRNGKeyArray, state: Baselines, squares: Float[Array, " object"], counts: Float[Array, " object"]
+) -> Baselines:
+    """Only the precisions."""
+    evenness = jnp.exp(state.log_evenness)
+    precision = gamma(key, evenness + counts / 2) / (evenness + squares / 2)
+    return state._replace(noise_precision=jnp.maximum(precision, 1e-20))

@@ -4,17 +4,18 @@ Each profile is an Ornstein-Uhlenbeck process with its factor's timescale and it
 `Normal(0, factor_variance[r] · column_variance[b])`. All three variances have inverse-gamma priors.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from bdfpjax.numerics.draws import gamma, open_uniform, random_walk, to_normal, uniform_arrays
 from bdfpjax.numerics.drift import correlations, draw_series
 from bdfpjax.numerics.fusion import materialise
 
+Cube = Float[Array, "time row column"]
 # Priors, for data of unit scale and times whose typical gap is 1.
 FACTOR_DEGREES, FACTOR_SQUARES = 2, 2e-3
 SPREAD_DEGREES = 3
@@ -44,7 +45,7 @@ class Factors(NamedTuple):
             jnp.full(rank, LOG_TIMESCALE_MEAN, float),
         )
 
-    def term(self) -> Float[Array, "time row column"]:
+    def term(self) -> Cube:
         """The sum of the factors."""
         return jnp.tensordot(self.profiles, self.scores, (0, 0), precision="highest")
 
@@ -57,113 +58,132 @@ def _normal_equations(
     return gram, jnp.einsum("re,ie->ri", design, weighted, precision="highest")
 
 
-def _innovation_squares(factors: Factors, gaps: Float[Array, " gap"]) -> Float[Array, " row"]:
+def _innovation_squares(factors: Factors, gaps: Float[Array, " gap"]) -> Float[Array, "rank time row"]:
     link = jnp.pad(correlations(factors.log_timescale, gaps), ((0, 0), (1, 0)))[..., None]
-    return ((factors.profiles - link * jnp.roll(factors.profiles, 1, 1)) ** 2 / (1 - link**2)).sum((0, 1))
+    return (factors.profiles - link * jnp.roll(factors.profiles, 1, 1)) ** 2 / (1 - link**2)
 
 
-def log_profile_prior(factors: Factors, gaps: Float[Array, " gap"]) -> Float[Array, ""]:
-    """Up to a term that does not depend on the profiles."""
-    return -(_innovation_squares(factors, gaps) / factors.row_variance).sum() / 2
+def log_profile_prior(factors: Factors, gaps: Float[Array, " gap"]) -> Float[Array, " rank"]:
+    """Up to terms that do not depend on the profiles."""
+    return -jnp.matmul(_innovation_squares(factors, gaps), 1 / factors.row_variance, precision="highest").sum(1) / 2
 
 
-def _draw_variances(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"], by_factor: bool) -> Factors:
-    (rank, num_times, num_rows), squares = factors.profiles.shape, factors.scores**2
-    degrees = [squares.shape[1] + FACTOR_DEGREES, rank * num_times + SPREAD_DEGREES, rank + SPREAD_DEGREES]
-    chi_squares = 2 * gamma(key, jnp.asarray(np.repeat(degrees, [rank, num_rows, squares.shape[1]]) / 2))
-    for_factors, for_rows, for_columns = jnp.split(chi_squares, [rank, rank + num_rows])
-    variance = factors.factor_variance
-    variance = (FACTOR_SQUARES + (squares / factors.column_variance).sum(1)) / for_factors if by_factor else variance
-    return factors._replace(
-        factor_variance=variance,
-        row_variance=(SPREAD_DEGREES + _innovation_squares(factors, gaps)) / for_rows,
-        column_variance=(SPREAD_DEGREES + (squares / variance[:, None]).sum(0)) / for_columns,
-    )
+def _chi_squares(key: PRNGKeyArray, factors: Factors) -> list[Array]:
+    """For the variances of the factors, of the rows and of the columns."""
+    (rank, num_times, num_rows), num_columns = factors.profiles.shape, factors.scores.shape[1]
+    degrees = [num_columns + FACTOR_DEGREES, rank * num_times + SPREAD_DEGREES, rank + SPREAD_DEGREES]
+    drawn = 2 * gamma(key, jnp.asarray(np.repeat(degrees, [rank, num_rows, num_columns]) / 2))
+    return jnp.split(drawn, [rank, rank + num_rows])
+
+
+def _draw_row_variance(chi_squares: Float[Array, " row"], factors: Factors, gaps: Float[Array, " gap"]) -> Factors:
+    squares = _innovation_squares(factors, gaps).sum((0, 1))
+    return factors._replace(row_variance=(SPREAD_DEGREES + squares) / chi_squares)
+
+
+def _draw_column_variance(chi_squares: Float[Array, " column"], factors: Factors) -> Factors:
+    squares = (factors.scores**2 / factors.factor_variance[:, None]).sum(0)
+    return factors._replace(column_variance=(SPREAD_DEGREES + squares) / chi_squares)
 
 
 def _update_scales(key: PRNGKeyArray, factors: Factors, gaps: Float[Array, " gap"]) -> Factors:
     """The timescales, the split of each factor's size between profile and scores, and the variances."""
-    profiles, scores, factor_variance, row_variance, _, log_timescale = factors
-    rank, num_times, num_rows = profiles.shape
+    rank, num_times, num_rows = factors.profiles.shape
     walk_key, gamma_key = jax.random.split(key)
-    for_walks = open_uniform(walk_key, 2, 2, 2, rank)
-    relative = profiles**2 / row_variance
-    energy, lagged = relative.sum(2), (profiles[:, 1:] * profiles[:, :-1] / row_variance).sum(2)
-
-    def innovation_squares(correlation: Array) -> Array:
-        by_gap = energy[:, 1:] - 2 * correlation * lagged + correlation**2 * energy[:, :-1]
-        return energy[:, 0] + (by_gap / (1 - correlation**2)).sum(1)
+    for_walks, width = open_uniform(walk_key, 2, 2, 2, rank), 3 / (num_times * num_rows) ** 0.5
 
     def timescale_density(log_timescale: Array) -> Array:
-        correlation = correlations(log_timescale, gaps)
-        deviance = innovation_squares(correlation) + num_rows * jnp.log1p(-(correlation**2)).sum(1)
-        return -(deviance + ((log_timescale - LOG_TIMESCALE_MEAN) / LOG_TIMESCALE_SD) ** 2) / 2
+        penalty = num_rows * jnp.log1p(-(correlations(log_timescale, gaps) ** 2)).sum(1)
+        penalty += ((log_timescale - LOG_TIMESCALE_MEAN) / LOG_TIMESCALE_SD) ** 2
+        return log_profile_prior(factors._replace(log_timescale=log_timescale), gaps) - penalty / 2
 
-    width = 3 / (num_times * num_rows) ** 0.5
     if num_times > 1:
-        log_timescale = random_walk(for_walks[0], timescale_density, log_timescale, 2 * width)
-    squares = innovation_squares(correlations(log_timescale, gaps))
+        log_timescale = random_walk(for_walks[0], timescale_density, factors.log_timescale, 2 * width)
+        factors = factors._replace(log_timescale=log_timescale)
+    energy = FACTOR_SQUARES / factors.factor_variance / 2 - log_profile_prior(factors, gaps)
 
     def stretch_density(log_stretch: Array) -> Array:
-        growth = jnp.exp(2 * log_stretch) * (squares + FACTOR_SQUARES / factor_variance) / 2
-        return (num_times * num_rows + FACTOR_DEGREES) * log_stretch - growth
+        return (num_times * num_rows + FACTOR_DEGREES) * log_stretch - jnp.exp(2 * log_stretch) * energy
 
     stretch = jnp.exp(random_walk(for_walks[1], stretch_density, jnp.zeros(rank), width))
-    profiles, scores = profiles * stretch[:, None, None], scores / stretch[:, None]
-    return _draw_variances(
-        gamma_key, factors._replace(profiles=profiles, scores=scores, log_timescale=log_timescale), gaps, True
-    )
+    profiles, scores = factors.profiles * stretch[:, None, None], factors.scores / stretch[:, None]
+    for_factors, for_rows, for_columns = _chi_squares(gamma_key, factors)
+    variance = (FACTOR_SQUARES + (scores**2 / factors.column_variance).sum(1)) / for_factors
+    factors = factors._replace(profiles=profiles, scores=scores, factor_variance=variance)
+    return _draw_column_variance(for_columns, _draw_row_variance(for_rows, factors, gaps))
+
+
+def _conditional(gram: Array, projection: Array, values: Array, r: Int[Array, ""]) -> tuple[Array, Array]:
+    """The data's precision and information for one factor's values, given the others'."""
+    return gram[r, r], projection[r] - (gram[r] * values).sum(0) + gram[r, r] * values[r]
+
+
+def _draw_profiles(normals: Array, factors: Factors, target: Cube, weight: Cube, gaps: Float[Array, " gap"]) -> Factors:
+    shape, correlation = factors.profiles.shape, correlations(factors.log_timescale, gaps)
+    by_row = _normal_equations(*_as_tables(target, weight), factors.scores)
+
+    def draw(r: Int[Array, ""], profiles: Array) -> Array:
+        precision, information = (each.reshape(shape[1:]) for each in _conditional(*by_row, profiles, r))
+        scale = jnp.sqrt(factors.row_variance)
+        standard = draw_series(normals[r], correlation[r], precision * scale**2, information * scale)
+        return profiles.at[r].set((scale * standard).ravel())
+
+    drawn = jax.lax.fori_loop(0, shape[0], draw, factors.profiles.reshape(shape[0], -1))
+    return factors._replace(profiles=drawn.reshape(shape))
+
+
+def _draw_scores(normals: Array, factors: Factors, target: Cube, weight: Cube, active: ArrayLike = True) -> Factors:
+    weight, weighted = _as_tables(target, weight)
+    by_column = _normal_equations(weight.T, weighted.T, factors.profiles.reshape(len(normals), -1) * active)
+
+    def draw(r: Int[Array, ""], scores: Array) -> Array:
+        precision, information = _conditional(*by_column, scores, r)
+        precision += 1 / (factors.factor_variance[r] * factors.column_variance)
+        return scores.at[r].set((information + jnp.sqrt(precision) * normals[r]) / precision)
+
+    return factors._replace(scores=jax.lax.fori_loop(0, len(normals), draw, factors.scores))
+
+
+def _as_tables(target: Cube, weight: Cube) -> tuple[Float[Array, "time*row column"], Float[Array, "time*row column"]]:
+    """The weight, and the weighted target."""
+    return weight.reshape(-1, weight.shape[2]), (weight * target).reshape(-1, weight.shape[2])
+
+
+def _normals(key: PRNGKeyArray, *like: Array) -> list[Array]:
+    return materialise([to_normal(each) for each in uniform_arrays(key, *(array.shape for array in like))])
 
 
 def update_factors(
     key: PRNGKeyArray,
     factors: Factors,
-    target: Float[Array, "time row column"],
-    weight: Float[Array, "time row column"],
+    target: Cube,
+    weight: Cube,
     gaps: Float[Array, " gap"],
     num_active: Int[Array, ""] | int,
-    only: Literal["rows", "columns"] | None = None,
 ) -> Factors:
-    """A Gibbs sweep given `target ~ Normal(term, 1 / weight)`. Inactive factors wait with scores of zero.
-
-    With `only`, whatever is not particular to each row, or to each column, stays as it is.
-    """
-    rank, num_times, num_rows = factors.profiles.shape
-    if rank == 0:
+    """A Gibbs sweep given `target ~ Normal(term, 1 / weight)`. Inactive factors wait with scores of zero."""
+    if len(factors.scores) == 0:
         return factors
-    normal_key, scale_key = jax.random.split(key)
-    shapes = factors.profiles.shape, factors.scores.shape
-    for_profiles, for_scores = materialise([to_normal(each) for each in uniform_arrays(normal_key, *shapes)])
-    active = (jnp.arange(rank) < num_active)[:, None]
-    weight, weighted = (array.reshape(num_times * num_rows, -1) for array in (weight, weight * target))
-    correlation = correlations(factors.log_timescale, gaps)
-
-    def conditional(gram: Array, projection: Array, values: Array, r: Array) -> tuple[Array, Array]:
-        return gram[r, r], projection[r] - (gram[r] * values).sum(0) + gram[r, r] * values[r]
-
-    by_row = _normal_equations(weight, weighted, factors.scores)
-
-    def draw_profile(r: Int[Array, ""], profiles: Array) -> Array:
-        precision, information = (each.reshape(num_times, num_rows) for each in conditional(*by_row, profiles, r))
-        scale = jnp.sqrt(factors.row_variance)
-        standard = draw_series(for_profiles[r], correlation[r], precision * scale**2, information * scale)
-        return profiles.at[r].set((scale * standard).ravel())
-
-    profiles = factors.profiles.reshape(rank, -1)
-    profiles = profiles if only == "columns" else jax.lax.fori_loop(0, rank, draw_profile, profiles)
-    by_column = _normal_equations(weight.T, weighted.T, profiles * active)
-
-    def draw_scores(r: Int[Array, ""], scores: Array) -> Array:
-        precision, information = conditional(*by_column, scores, r)
-        precision += 1 / (factors.factor_variance[r] * factors.column_variance)
-        return scores.at[r].set((information + jnp.sqrt(precision) * for_scores[r]) / precision)
-
-    scores = factors.scores if only == "rows" else jax.lax.fori_loop(0, rank, draw_scores, factors.scores)
-    factors = factors._replace(profiles=profiles.reshape(factors.profiles.shape), scores=scores)
-    if only:
-        drawn, name = _draw_variances(scale_key, factors, gaps, False), f"{only[:-1]}_variance"
-        return factors._replace(**{name: getattr(drawn, name)})
-    factors = _update_scales(scale_key, factors, gaps)
+    (normal_key, scale_key), active = jax.random.split(key), (jnp.arange(len(factors.scores)) < num_active)[:, None]
+    for_profiles, for_scores = _normals(normal_key, factors.profiles, factors.scores)
+    factors = _draw_profiles(for_profiles, factors, target, weight, gaps)
+    factors = _update_scales(scale_key, _draw_scores(for_scores, factors, target, weight, active), gaps)
     # A factor that joined with a prior draw would be cancelled by the others, but only at the observed entries.
     variance = jnp.where(active[:, 0], factors.factor_variance, STARTING_VARIANCE)
     return factors._replace(scores=factors.scores * active, factor_variance=variance)
+
+
+def update_rows(key: PRNGKeyArray, factors: Factors, target: Cube, weight: Cube, gaps: Float[Array, " gap"]) -> Factors:
+    """Only what is particular to each row."""
+    normal_key, gamma_key = jax.random.split(key)
+    factors = _draw_profiles(_normals(normal_key, factors.profiles)[0], factors, target, weight, gaps)
+    return _draw_row_variance(_chi_squares(gamma_key, factors)[1], factors, gaps)
+
+
+def update_columns(key: PRNGKeyArray, factors: Factors, target: Cube, weight: Cube) -> Factors:
+    """Only what is particular to each column."""
+    if len(factors.scores) == 0:
+        return factors
+    normal_key, gamma_key = jax.random.split(key)
+    factors = _draw_scores(_normals(normal_key, factors.scores)[0], factors, target, weight)
+    return _draw_column_variance(_chi_squares(gamma_key, factors)[2], factors)

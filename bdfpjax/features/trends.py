@@ -1,13 +1,16 @@
 """Graded variation over time, which on-or-off features could only approximate in great numbers."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bdfpjax.features.factors import Factors, update_factors
+from bdfpjax.features.factors import Cube, Factors, update_columns, update_factors, update_rows
 from bdfpjax.features.linear_gaussian import objects_last
 
+Update = Callable[[PRNGKeyArray, Factors, Cube, Cube], Factors]
 MAX_SHARED_RANK, MAX_DRIFT_RANK = 20, 6
 
 
@@ -38,15 +41,28 @@ def update_trends(
     weight: Float[Array, "time variable object"],
     gaps: Float[Array, " gap"],
     num_active: Int[Array, ""] | int,
-    objects_only: bool = False,
-) -> tuple[Trends, Float[Array, "time variable object"]]:
-    """A Gibbs sweep over the first `num_active` factors of each kind, and their new sum."""
+) -> Trends:
+    """A Gibbs sweep over the first `num_active` factors of each kind."""
+    update = partial(update_factors, gaps=gaps, num_active=num_active)
+    return _in_turn(key, trends, target, weight, update, update)
+
+
+def update_own_trends(
+    key: PRNGKeyArray,
+    trends: Trends,
+    target: Float[Array, "time variable object"],
+    weight: Float[Array, "time variable object"],
+    gaps: Float[Array, " gap"],
+) -> Trends:
+    """Only what is particular to each object."""
+    return _in_turn(key, trends, target, weight, update_columns, partial(update_rows, gaps=gaps))
+
+
+def _in_turn(
+    key: PRNGKeyArray, trends: Trends, target: Cube, weight: Cube, for_shared: Update, for_drift: Update
+) -> Trends:
     shared_key, drift_key = jax.random.split(key)
-    rest = target - objects_last(trends.drift.term())
-    shared = update_factors(
-        shared_key, trends.shared, rest, weight, gaps, num_active, "columns" if objects_only else None
+    shared = for_shared(shared_key, trends.shared, target - objects_last(trends.drift.term()), weight)
+    return Trends(
+        shared, for_drift(drift_key, trends.drift, objects_last(target - shared.term()), objects_last(weight))
     )
-    term = shared.term()
-    by_object = objects_last(target - term), objects_last(weight)
-    drift = update_factors(drift_key, trends.drift, *by_object, gaps, num_active, "rows" if objects_only else None)
-    return Trends(shared, drift), term + objects_last(drift.term())

@@ -1,7 +1,6 @@
 """`fit_chain`."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -31,7 +30,6 @@ MAX_PRIOR_COUNT = 1.0
 BUDGET, MANY_STATES, BUDGET_FOR_MANY_STATES = (500, 2000), 200, (200, 400)
 # Past this, one sweep would take seconds and a draw's matrix over 100 MB.
 MAX_STATES = 4000
-_LEAST_PAIRS = ContextVar("least_pairs", default=0)
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,11 @@ class ChainJob(Job):
 
     def fit(self, run: Run) -> ChainFit:
         return ChainFit(run, self.model, self.seen, self.labels, self.lag)
+
+    def at_lag(self, lag: int) -> "ChainJob":
+        """With arrays of the same shapes, so that lag must not have more pairs of states."""
+        seen = Observed.of(self.seen.labels, self.seen.codes, lag, self.seen.several)
+        return _job(self.options, seen, self.labels, lag, self.model, len(self.data.y))
 
     def fit_at_lags(self, trajectories: list[np.ndarray], lags: Sequence[int], **options: Any) -> list[ChainFit]:
         return fit_at_lags(trajectories, lags, **options)
@@ -88,25 +91,47 @@ def _with_prior_exits(counts: Float[np.ndarray, "state state"]) -> Float[np.ndar
     return counts + 0.5 * (np.diag(counts) > 0)[:, None] * exits / np.maximum(exits.sum(1, keepdims=True), 1)
 
 
-def _listed(matrix: Float[np.ndarray, "state state"]) -> tuple[np.ndarray, np.ndarray]:
-    """The seen pairs and their counts, padded so that similar data share a compilation."""
+def _listed(matrix: Float[np.ndarray, "state state"], size: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The seen pairs and their counts, padded to a size. By default that is one which similar data share."""
     pairs = np.array(np.nonzero(matrix), np.int32)
-    least = max(pairs.shape[1], _LEAST_PAIRS.get())
-    grain = max(1 << least.bit_length(), 512) // 8
-    padding = grain * (least // grain + 1) - pairs.shape[1]
+    grain = max(1 << pairs.shape[1].bit_length(), 512) // 8
+    padding = (size or grain * (pairs.shape[1] // grain + 1)) - pairs.shape[1]
     return np.pad(pairs, ((0, 0), (0, padding))), np.pad(matrix[*pairs], (0, padding))
 
 
+def _job(
+    options: MarkovOptions, seen: Observed, names: SequenceLabels, lag: int, model: MarkovModel, num_pairs: int | None
+) -> ChainJob:
+    size, num_states = len(seen.labels), model.edges.num_states
+    if seen.codes and not seen.counts.any():
+        raise ValueError(f"No trajectory has two observed steps that are lag={lag} apart.")
+    for source, target in seen.labels[np.argwhere((seen.counts > 0) & ~model.edges.allowed[:size, :size])]:
+        raise ValueError(f"The data go from state {source} to state {target}, which allowed forbids.")
+    as_given = options.paper or options.alpha is not None
+    pairs, values = _listed(seen.counts if as_given else _with_prior_exits(seen.counts), num_pairs)
+    matrix = np.pad(seen.counts, (0, num_states - size))
+    groups = np.where(matrix.any(0) | matrix.any(1), find_groups(matrix[None])[0], UNUSED)
+    with jax.enable_x64():
+        # An HDP's rows each get the whole of `alpha`.
+        most = MAX_PRIOR_COUNT / (size if options.prior == "hdp" else 1)
+        sparing = Uniform(as_array(0), as_array(most), validate_args=False)
+        hyperparameters = options.hyperparameters(gamma_prior(2, 2 / num_states), sparing)
+        constants = {"pairs": jax.device_put(pairs), "first": as_array(np.pad(seen.first, (0, num_states - size)))}
+        data = MarkovData(as_array(values), hyperparameters, constants)
+    return ChainJob(options, seen, names, lag, model, data, groups)
+
+
 def fit_at_lags(trajectories: list[np.ndarray], lags: Sequence[int], **options: Any) -> list[ChainFit]:
-    """Of states that are numbered from 0, or negative where missing. The fits share one compilation."""
+    """Of states that are numbered from 0, or negative where missing.
+
+    The lag with the most pairs goes first, and the others are padded to share its compilation.
+    """
     lags, size = [as_count("lag", lag, 1) for lag in lags], len(options["states"])
-    most = max(np.count_nonzero(count_pairs(trajectories, size, lag, lag)) for lag in lags)
-    labelled, token = [np.where(each < 0, np.nan, each) for each in trajectories], _LEAST_PAIRS.set(int(most))
-    try:
-        with alone():
-            return [fit_chain(labelled, lag, **options) for lag in lags]
-    finally:
-        _LEAST_PAIRS.reset(token)
+    widest = max(lags, key=lambda lag: np.count_nonzero(count_pairs(trajectories, size, lag, lag)))
+    with alone():
+        first = fit_chain([np.where(each < 0, np.nan, each) for each in trajectories], widest, **options)
+        run: Any = first._run
+        return [first if lag == widest else Run(run.job.at_lag(lag), run.schedule).go(None) for lag in lags]
 
 
 def fit_chain(
@@ -182,8 +207,6 @@ def fit_chain(
         if len(labels) > MAX_STATES:
             raise ValueError(f"There are {len(labels)} labels, and at most {MAX_STATES} can be fitted. Cluster them.")
         seen = Observed.of(labels, codes, lag, several)
-        if not seen.counts.any():
-            raise ValueError(f"No trajectory has two observed steps that are lag={lag} apart.")
     else:
         seen = _read_counts(counts, states)
     size = len(seen.labels)
@@ -192,19 +215,6 @@ def fit_chain(
     if allowed is not None:
         if np.shape(allowed) != (size, size):
             raise ValueError(f"allowed must have shape {(size, size)}, not {np.shape(allowed)}.")
-        for source, target in seen.labels[np.argwhere((seen.counts > 0) & ~np.asarray(allowed, bool))]:
-            raise ValueError(f"The data go from state {source} to state {target}, which allowed forbids.")
         allowed = np.pad(np.asarray(allowed, bool), (0, spare), constant_values=True)
     model = options.model(size + spare, schedule.num_warmup, allowed)
-
-    pairs, values = _listed(seen.counts if options.paper or alpha is not None else _with_prior_exits(seen.counts))
-    matrix = np.pad(seen.counts, (0, spare))
-    groups = np.where(matrix.any(0) | matrix.any(1), find_groups(matrix[None])[0], UNUSED)
-    with jax.enable_x64():
-        # An HDP's rows each get the whole of `alpha`.
-        most = MAX_PRIOR_COUNT / (size if prior == "hdp" else 1)
-        sparing = Uniform(as_array(0), as_array(most), validate_args=False)
-        hyperparameters = options.hyperparameters(gamma_prior(2, 2 / (size + spare)), sparing)
-        constants = {"pairs": jax.device_put(pairs), "first": as_array(np.pad(seen.first, (0, spare)))}
-        data = MarkovData(as_array(values), hyperparameters, constants)
-    return Run(ChainJob(options, seen, names, lag, model, data, groups), schedule).go(checkpoint)
+    return Run(_job(options, seen, names, lag, model, None), schedule).go(checkpoint)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpyro
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, biject_to
 from numpyro.infer import init_to_feasible
 
@@ -13,6 +13,11 @@ from bdfpjax.features.allocation import Features
 from bdfpjax.features.priors import BDFP, BEP, IBP, FeaturePrior
 from bdfpjax.fit.arguments import sample_hyperparameters
 from bdfpjax.infer.kernel import GibbsNUTS, GibbsNUTSState
+
+
+def relative_gaps(data: Any) -> Float[Array, " gap"]:
+    """Between the data's times, in multiples of the typical one."""
+    return jnp.diff(data.times) / data.typical_gap
 
 
 @dataclass(frozen=True)

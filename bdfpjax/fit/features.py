@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -19,7 +20,7 @@ from bdfpjax.fit.panel_chain import PanelChain, PanelStart
 from bdfpjax.fit.panel_input import PanelInput
 from bdfpjax.fit.panel_model import PanelData, PanelModel
 from bdfpjax.fit.panel_svi import approximate_panel
-from bdfpjax.fit.processes import from_each_process
+from bdfpjax.fit.processes import from_each_process, together
 from bdfpjax.fit.sampling import Path, Run
 from bdfpjax.fit.trend_pilot import choose_trend_start
 
@@ -49,9 +50,9 @@ class PanelJob(Job):
         if self.trends is False or self.start:
             return self
         where = schedule.progress_bar, self.shard_length() if schedule.shard else None
-        start = choose_trend_start(schedule.key(0), self.model, self.data, bool(self.trends), *where)
+        pilot = partial(choose_trend_start, schedule.key(0), self.model, self.data, bool(self.trends), *where)
         # Processes on different hardware could decide differently.
-        return replace(self, trend_start=from_each_process(start)[0])
+        return replace(self, trend_start=from_each_process(together(pilot))[0])
 
     def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> PanelChain:
         chain = PanelChain.start(key, self.model, self.data, self.trend_start, SNAPSHOT_BYTES / schedule.num_chains)

@@ -20,6 +20,7 @@ from bdfpjax.fit.job import Job, Schedule
 from bdfpjax.fit.markov_model import MarkovData, MarkovModel
 from bdfpjax.fit.markov_options import MarkovOptions
 from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun, judge_markov
+from bdfpjax.fit.processes import together
 from bdfpjax.fit.sampling import Path, Run
 from bdfpjax.inputs.numbers import check_memory, shape_of
 from bdfpjax.inputs.sequences import SequenceLabels, take_labels
@@ -52,7 +53,7 @@ class HMMJob(Job):
         return len(self.given.y)
 
     def prepared(self, schedule: Schedule) -> "HMMJob":
-        _check_size(self.given.y.shape, self.model.edges.num_states, schedule.num_chains)
+        together(lambda: _check_size(self.given.y.shape, self.model.edges.num_states, schedule.num_chains))
         return self
 
     def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> MarkovRun:

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, MultivariateNormal, Normal
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.fit.feature_model import FeatureModel
+from bdfpjax.fit.feature_model import FeatureModel, relative_gaps
 from bdfpjax.infer.kernel import GibbsNUTSState
 from bdfpjax.infer.model import BoundModel, Values, total_change
 from bdfpjax.network.likelihood import Network, SigmoidNetwork
@@ -36,12 +36,8 @@ class NetworkData(NamedTuple):
     hyperparameters: dict[str, Distribution | Array]
     guesses: dict[str, Array]
 
-    @property
-    def gaps(self) -> Float[Array, " gap"]:
-        return jnp.diff(self.times) / self.typical_gap
-
     def colouring(self, timescale: Float[Array, ""]) -> Float[Array, "time time"]:
-        return colouring(correlations(jnp.log(timescale / self.typical_gap), self.gaps))
+        return colouring(correlations(jnp.log(timescale / self.typical_gap), relative_gaps(self)))
 
 
 class NetworkState(NamedTuple):
@@ -156,7 +152,7 @@ class NetworkModel(FeatureModel):
         if ties is not None:
             names = TIE_SCALES[: self.num_parts]
             scales = jnp.stack([values[name] for name in names])
-            update = partial(update_ties, key, ties, scales, likelihood.signs(data.y), logits, data.gaps)
+            update = partial(update_ties, key, ties, scales, likelihood.signs(data.y), logits, relative_gaps(data))
             ties, scales = jax.lax.cond(with_ties, update, lambda: (state.ties, scales))
             kernel = kernel._replace(z=kernel.z | dict(zip(names, jnp.log(scales), strict=True)))
             values |= dict(zip(names, scales, strict=True))

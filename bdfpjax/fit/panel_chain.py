@@ -71,6 +71,8 @@ class PanelChain(FeatureChain):
     """The sweep at which trends join the model, or None for never."""
     trends: Trends | None = None
     num_dominant_levels: int = 0
+    has_all_factors: bool = False
+    """Whether it started from a draw in which they were all in use."""
     # Spare slots cost little, so compiling again can be rare.
     grow_by: ClassVar[int] = 4
 
@@ -85,12 +87,11 @@ class PanelChain(FeatureChain):
 
     def _num_factors(self, first_sweep: int) -> int:
         """How many factors are in the model by now; after warm-up, all there are."""
-        if self.num_sweeps >= self.model.num_warmup:
+        if self.has_all_factors or self.num_sweeps >= self.model.num_warmup:
             return ALL_FACTORS
         return 1 + (self.num_sweeps - first_sweep) // SWEEPS_PER_FACTOR
 
     def moved_to(self, start: PanelStart) -> "PanelChain":
-        """With every factor in the model from the first sweep."""
         sites, loadings, baselines, trends = jax.tree.map(
             lambda each: as_array(each) if each.dtype.kind == "f" else each, start
         )
@@ -98,8 +99,7 @@ class PanelChain(FeatureChain):
         state = self.state._replace(
             kernel=kernel, baselines=baselines, trend=trends.term() if trends else self.state.trend
         )
-        long_ago = -SWEEPS_PER_FACTOR * ALL_FACTORS if trends else None
-        return replace(self, state=state, trends=trends, trend_start=long_ago, num_dominant_levels=ALL_FACTORS)
+        return replace(self, state=state, trends=trends, trend_start=0 if trends else None, has_all_factors=True)
 
     def _step(self, function: Callable[..., Any], model: Any, own: tuple[Any, ...], *numbers: int) -> Step:
         return Step(function, model, self.data, own, numbers, self.num_sweeps)
@@ -119,7 +119,7 @@ class PanelChain(FeatureChain):
             )
         if self.trend_start is not None and self.num_sweeps >= self.trend_start:
             own = key, self.trends or blank_trends(self.data), self._rest, weight
-            key, self.trends, trend = yield self._step(move_trends, False, own, self._num_factors(self.trend_start))
+            key, self.trends, trend = yield self._step(move_trends, None, own, self._num_factors(self.trend_start))
         self.state = self.state._make((kernel, baselines, trend, key))
         self.num_sweeps += 1
         if self.data.y.dtype == np.float32 and not self.noise_scale(values).min() > MIN_FLOAT32_NOISE:

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.features.baselines import Baselines, update_levels, update_noise
+from bdfpjax.features.baselines import Baselines, LevelEvidence, update_levels, update_noise
 from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last, time_sum
 from bdfpjax.features.trends import Trends, update_trends
-from bdfpjax.fit.feature_model import FeatureModel
+from bdfpjax.fit.feature_model import FeatureModel, relative_gaps
 from bdfpjax.infer.kernel import GibbsNUTSState
 from bdfpjax.numerics.keys import fast_key
 
@@ -33,10 +33,6 @@ class PanelData(NamedTuple):
     """Priors or fixed values, in the data's own units."""
     guesses: dict[str, Array]
     """Where sampled hyperparameters start."""
-
-    @property
-    def gaps(self) -> Float[Array, " gap"]:
-        return jnp.diff(self.times) / self.typical_gap
 
 
 class PanelState(NamedTuple):
@@ -89,6 +85,31 @@ class PanelModel(FeatureModel):
         return state, values, objects_last(signal)
 
 
+class Leftover(NamedTuple):
+    """What the features and trends leave of a panel."""
+
+    target: Panel
+    observed: Panel
+    weight: Panel
+    """The precision of the noise, before each object's own factor."""
+
+    @classmethod
+    def of(cls, data: PanelData, fitted: Panel, noise_scale: Float[Array, " variable"]) -> "Leftover":
+        observed = ~jnp.isnan(data.y)
+        return cls(
+            jnp.where(observed, data.y - fitted, 0), observed.astype(float), observed / noise_scale[:, None] ** 2
+        )
+
+    def precision(self, baselines: Baselines) -> Panel:
+        return self.weight * baselines.noise_precision
+
+    def for_levels(self, baselines: Baselines, level_scale: Float[Array, " variable"]) -> LevelEvidence:
+        return LevelEvidence.of(self.target, self.precision(baselines), level_scale)
+
+    def for_noise(self, baselines: Baselines) -> tuple[Float[Array, " object"], Float[Array, " object"]]:
+        return time_sum(self.weight * (self.target - baselines.levels) ** 2).sum(0), time_sum(self.observed).sum(0)
+
+
 def move_baselines(
     vary_noise: bool,
     data: PanelData,
@@ -98,20 +119,14 @@ def move_baselines(
     level_scale: Float[Array, " variable"],
     signal: Panel,
     trend: Panel,
-    num_active: Int[Array, ""] | int,
-    objects_only: bool = False,
+    num_active: Int[Array, ""],
 ) -> tuple[PRNGKeyArray, Baselines, Panel, Panel]:
     """The next key and the new baselines; then the features and levels together, and each entry's noise precision."""
-    next_key, level_key, noise_key = jax.random.split(key, 3)
-    observed, target = ~jnp.isnan(data.y), jnp.where(jnp.isnan(data.y), 0, data.y - signal - trend)
-    weight = observed / noise_scale[:, None] ** 2
-    baselines = update_levels(
-        level_key, baselines, target, weight * baselines.noise_precision, level_scale, num_active, objects_only
-    )
+    (next_key, level_key, noise_key), left = jax.random.split(key, 3), Leftover.of(data, signal + trend, noise_scale)
+    baselines = update_levels(level_key, baselines, left.for_levels(baselines, level_scale), num_active)
     if vary_noise:
-        squares = time_sum(weight * (target - baselines.levels) ** 2).sum(0)
-        baselines = update_noise(noise_key, baselines, squares, time_sum(observed.astype(float)).sum(0), objects_only)
-    return next_key, baselines, signal + baselines.levels, weight * baselines.noise_precision
+        baselines = update_noise(noise_key, baselines, *left.for_noise(baselines))
+    return next_key, baselines, signal + baselines.levels, left.precision(baselines)
 
 
 @jax.jit
@@ -122,7 +137,7 @@ def blank_trends(data: PanelData) -> Trends:
 
 
 def move_trends(
-    objects_only: bool,
+    _: None,
     data: PanelData,
     key: PRNGKeyArray,
     trends: Trends,
@@ -132,5 +147,7 @@ def move_trends(
 ) -> tuple[PRNGKeyArray, Trends, Panel]:
     """The next key, the new trends and their sum. `rest` is the remainder of the fit."""
     next_key, key = jax.random.split(key)
-    target = jnp.where(weight > 0, data.y - rest, 0)
-    return next_key, *update_trends(key, trends, target, weight, data.gaps, num_active, objects_only)
+    trends = update_trends(
+        key, trends, jnp.where(weight > 0, data.y - rest, 0), weight, relative_gaps(data), num_active
+    )
+    return next_key, trends, trends.term()

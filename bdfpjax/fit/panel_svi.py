@@ -14,15 +14,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features
-from bdfpjax.features.baselines import Baselines
+from bdfpjax.features.baselines import Baselines, update_own_levels, update_own_noise
 from bdfpjax.features.factors import log_profile_prior
 from bdfpjax.features.linear_gaussian import objects_last
 from bdfpjax.features.object_moves import draw_members, with_members
-from bdfpjax.features.trends import Trends
+from bdfpjax.features.trends import Trends, update_own_trends
 from bdfpjax.fit.feature_chain import ChainDraws
+from bdfpjax.fit.feature_model import relative_gaps
 from bdfpjax.fit.job import Schedule
-from bdfpjax.fit.panel_chain import ALL_FACTORS, PanelStart, Snapshot
-from bdfpjax.fit.panel_model import Panel, PanelData, PanelModel, move_baselines, move_trends, panel_likelihood
+from bdfpjax.fit.panel_chain import PanelStart, Snapshot
+from bdfpjax.fit.panel_model import Leftover, Panel, PanelData, PanelModel, panel_likelihood
 from bdfpjax.fit.variational import check_finite, count_steps, run_alone, search, take_steps
 from bdfpjax.infer.mean_field import Ascent, pace
 from bdfpjax.infer.model import BoundModel, Values, trace_terms
@@ -89,7 +90,7 @@ def _visit(
     model: PanelModel, data: PanelData, state: _State, number: Array, values: Values, heat: Any, key: PRNGKeyArray
 ) -> tuple[_State, PanelData, _Objects]:
     """Redraw the next batch of objects. Also that batch's data and new values."""
-    num_objects, (member_key, key) = len(state.order), jax.random.split(key)
+    num_objects, keys = len(state.order), jax.random.split(key, 4)
     size, scales = min(BATCH_OBJECTS, num_objects), _sites(model, data, state.found, values)[0]
     chosen = state.order[(number * size + jnp.arange(size)) % num_objects]
     data, batch = data._replace(y=data.y[..., chosen]), state.objects.map(lambda each: each[..., chosen]).under(values)
@@ -101,14 +102,16 @@ def _visit(
     share = jnp.where(heat > 1, share, (state.objects.members.sum(1) + 0.5) / (num_objects + 1))
     mean, log_odds = baselines.shared_levels + trend, jax.scipy.special.logit(share)
     likelihood = panel_likelihood(state.features(members), scales, data, mean, baselines.noise_precision)
-    features = draw_members(member_key, likelihood, objects_last(data.y), values["loadings"], log_odds)
+    features = draw_members(keys[0], likelihood, objects_last(data.y), values["loadings"], log_odds)
     if model.with_levels:
         noise, level = (scales[name] / data.unit for name in ("noise_scale", "level_scale"))
-        rest = objects_last(features.combine(values["loadings"]))
-        key, baselines, rest, weight = move_baselines(
-            model.vary_noise, data, key, baselines, noise, level, rest, trend, ALL_FACTORS, True
-        )
-        trends = trends and move_trends(True, data, key, trends, rest, weight, ALL_FACTORS)[1]
+        left = Leftover.of(data, objects_last(features.combine(values["loadings"])) + trend, noise)
+        baselines = update_own_levels(keys[1], baselines, left.for_levels(baselines, level))
+        if model.vary_noise:
+            baselines = update_own_noise(keys[2], baselines, *left.for_noise(baselines))
+        if trends:
+            target = left.target + trend - baselines.levels
+            trends = update_own_trends(keys[3], trends, target, left.precision(baselines), relative_gaps(data))
     batch = _Objects(features.members, baselines, trends)
     objects = state.objects.map(lambda every, own: every.at[..., chosen].set(own), batch)
     return state._replace(objects=objects), data, batch
@@ -135,7 +138,7 @@ def _ascend(
             likelihood = panel_likelihood(state.features(own.members), scales, part, mean, precision)
             terms = likelihood.joint_terms(objects_last(part.y), values["loadings"])
             of_data, of_loadings = terms[: -len(data.unit)], terms[-len(data.unit) :]
-            log_prior += log_profile_prior(own.trends.shared, data.gaps) if own.trends else 0
+            log_prior += log_profile_prior(own.trends.shared, relative_gaps(data)).sum() if own.trends else 0
             return log_prior + of_loadings.sum() + of_data.sum() * len(state.order) / len(precision), None
 
         def ascend() -> Ascent:

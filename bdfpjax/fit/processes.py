@@ -4,7 +4,7 @@ import time
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from jax.experimental.multihost_utils import process_allgather
 from bdfpjax.fit import storage
 from bdfpjax.infer.distributed import PENDING, num_processes
 
+Result = TypeVar("Result")
 # Every process must work out the same pause between exchanges, or one would stand waiting for another.
 EXCHANGE_SECONDS, BYTES_PER_SECOND = 10.0, 5e6
 RUNNING, DONE, RESTART = "running", "done", "restart"
@@ -73,13 +74,19 @@ class Exchange:
         if not self._is_over and (time.monotonic() >= self._due or PENDING.is_set()):
             self._swap(RUNNING)
 
-    def around(self, work: Callable[[], Any]) -> None:
+    def around(self, work: Callable[[], Result]) -> Result:
         """Do this process's share, and wait for the others."""
         try:
-            work()
+            result = work()
         except Exception as error:
             if not self._is_over:
                 self._swap(RESTART if isinstance(error, Restart) else repr(error))
             raise
         while not self._is_over:
             self._swap(DONE)
+        return result
+
+
+def together(work: Callable[[], Result]) -> Result:
+    """Work that every process does for itself. If it fails on one, it fails on all."""
+    return Exchange([], True).around(work)

@@ -16,7 +16,7 @@ from bdfpjax.fit import storage
 from bdfpjax.fit.arguments import as_count
 from bdfpjax.fit.convergence import ConvergenceWarning, stranded_chain
 from bdfpjax.fit.job import Job, Schedule
-from bdfpjax.fit.processes import Exchange, Restart, check_same_fit
+from bdfpjax.fit.processes import Exchange, Restart, check_same_fit, together
 from bdfpjax.infer.distributed import deferring_interrupts
 from bdfpjax.infer.threads import Task, run_side_by_side
 from bdfpjax.numerics.hardware import gpu_algorithms
@@ -106,7 +106,7 @@ class Run:
         progress = self.wanted, [chain.sweeps_until(0) for chain in self.chains]
         check_same_fit(self.job.data.y, (self.schedule._replace(progress_bar=False), progress))
         storage.check_priors(self.job.data.hyperparameters, checkpoint is not None)
-        Exchange([], True).around(self._save_if_due)
+        together(self._save_if_due)
         try:
             with deferring_interrupts():
                 self.finish()
@@ -167,6 +167,9 @@ class Run:
 
         exchange.around(lambda: run_side_by_side(tasks, *bar, length, between_turns))
 
+    def _new_chains(self, *key_numbers: int) -> list[Any]:
+        return together(lambda: [self.job.new_chain(self.schedule.key(each), self.schedule) for each in key_numbers])
+
     def _round(self) -> None:
         """Take the chains to the draws that are wanted, and decide what comes next."""
         schedule, size = self.schedule, self.schedule.num_chains
@@ -176,7 +179,7 @@ class Run:
         try:
             if not self.chains:
                 self.job = self.job.prepared(schedule)
-                self.chains = [self.job.new_chain(schedule.key(1 + number), schedule) for number in range(size)]
+                self.chains = self._new_chains(*range(1, size + 1))
             self._sample()
         except Restart:
             self.job, self.chains, self.num_replaced = self.job.revised(), [], 0
@@ -184,7 +187,7 @@ class Run:
         draws, self.approximation = self.draws(), []
         stranded = stranded_chain([each.values for each in draws])
         if stranded is not None and self.num_replaced < size // 2:
-            self.chains[stranded] = self.job.new_chain(schedule.key(size + size // 2 - self.num_replaced), schedule)
+            (self.chains[stranded],) = self._new_chains(size + size // 2 - self.num_replaced)
             self.num_replaced += 1
         elif self.wanted >= most or self.job.judge(draws).is_safe:
             self.finished = True
