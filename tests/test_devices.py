@@ -41,11 +41,12 @@ jax.distributed.initialize(
 exec(FITS, ALONE := {})
 
 
-def run_on_two_processes(program, folder):
+def run_on_two_processes(program, folder, cache=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+    environment |= {"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {}
     children = [
         subprocess.Popen([sys.executable, "-c", START + FITS + program, address, number], cwd=folder, env=environment)
         for number in "01"
@@ -112,7 +113,9 @@ with pytest.raises((RuntimeError, ZeroDivisionError)[number], match="division by
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 @pytest.mark.parametrize(("name", "quantity"), [("hmm", "slowest_timescale"), ("features", "noise_scale")])
 def test_sharded_data_give_the_same_posterior(name, quantity):
-    sharded, alone = ALONE[name](shard=True), ALONE[name]()
+    # After a shorter warm-up, two unsharded fits of this panel can differ by more than the bound.
+    options = {"num_warmup": 400} if name == "features" else {}
+    sharded, alone = ALONE[name](shard=True, **options), ALONE[name](**options)
     assert np.sqrt(np.mean((sharded.predict() - alone.predict()) ** 2)) < 0.02
     for each in ("alpha", quantity):
         draws = [np.atleast_3d(fit.idata.posterior[each])[..., 0].astype(float) for fit in (sharded, alone)]
@@ -123,8 +126,10 @@ def test_sharded_data_give_the_same_posterior(name, quantity):
 @pytest.mark.parametrize("name", ["hmm", pytest.param("features", marks=pytest.mark.end_to_end)])
 def test_data_sharded_over_two_processes_give_the_draws_of_two_devices(name, tmp_path):
     options = {"shard": True, "num_chains": 1, "num_warmup": 100 if name == "hmm" else 5, "num_samples": 3}
-    run_on_two_processes(f"{name}(**{options}).save(f'{{number}}.nc')", tmp_path)
+    program = "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)\n"
+    run_on_two_processes(program + f"{name}(**{options}).save(f'{{number}}.nc')", tmp_path, cache=tmp_path / "compiled")
     expected = ALONE[name](**options)
+    assert not list((tmp_path / "compiled").glob("*run_shards*")) and list((tmp_path / "compiled").iterdir())
     for number in "01":
         fit = bd.load(tmp_path / f"{number}.nc")
         np.testing.assert_allclose(fit.idata.posterior["alpha"], expected.idata.posterior["alpha"], rtol=1e-4)

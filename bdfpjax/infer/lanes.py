@@ -1,6 +1,7 @@
 """Where the compiled steps of chains run: each on a core, in batches on each device, or spread over all devices."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -130,6 +131,18 @@ def _to_host(array: Array) -> np.ndarray:
     return np.asarray(array) if array.is_fully_replicated else multihost_utils.process_allgather(array, tiled=True)
 
 
+@contextmanager
+def _not_cached_on_disk() -> Iterator[None]:
+    """Once code for several CPU devices has been through JAX's cache, they exchange out of order and deadlock."""
+    name = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, name)
+    jax.config.update(name, float("inf"))
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
 class Shards:
     """One step at a time on the devices of all processes, with every axis of this length cut into pieces.
 
@@ -150,7 +163,7 @@ class Shards:
 
     def _apply(self, run: Callable[..., Any], step: Step) -> Any:
         arguments = self._data(step.data), *jax.tree.map(self._put, (*step.own, *step.numbers))
-        with gpu_algorithms(), spreading_over(self._mesh):
+        with gpu_algorithms(), spreading_over(self._mesh), _not_cached_on_disk():
             return run(step.function, step.model, self._length, arguments)
 
     def __call__(self, steps: Sequence[Step]) -> list[Any]:
