@@ -119,6 +119,18 @@ def test_other_emissions_and_priors(emission, prior):
 
 
 @slow
+def test_a_state_that_is_seen_once_in_a_long_series_is_found():
+    level = np.arange(300_000) // 50 % 2
+    level[201_234:201_294] = 3
+    y = np.random.default_rng(0).normal(level, 0.2)
+    fit = bd.fit_hmm(y, truncation=6, method="svi", num_warmup=150, num_samples=20, num_chains=1, **QUIET)
+    state = fit.states()[201_260]
+    assert ((fit.states() == state) == (level == 3)).all()
+    mean, error = fit.emissions()["mean"].sel(state=state), 0.2 / np.sqrt(60)
+    assert abs(mean.mean() - y[level == 3].mean()) < error and error / 2 < mean.std() < 2 * error
+
+
+@slow
 def test_short_sequences_that_start_in_a_state_of_their_own(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     y = list(rng.normal(3.0 * (np.arange(10) == 0), 1, (2500, 10)))

@@ -1,9 +1,11 @@
 """`fit_hmm(method="svi")`. The approximation has a factor for the path, for the emissions and for the chain.
 
 The emissions' is a mean field, fitted on minibatches of subsequences with their paths summed out. The chain's is
-the exact posterior given the transition counts, whose running mean is its natural-gradient step.
+the exact posterior given the transition counts, whose running mean is its natural-gradient step. Minibatches say too
+little of a state that most of them miss, so its emissions are drawn given the whole path instead.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,7 +30,9 @@ from bdfpjax.numerics.draws import open_uniform, to_index
 from bdfpjax.numerics.keys import fast_key
 
 WINDOW_STEPS, BATCH_WINDOWS = 256, 64
-SEARCH_SHARE, MIN_SEARCH_WINDOWS = 0.1, 80
+SEARCH_SHARE, MIN_SEARCH_WINDOWS, NUM_BINS = 1 / 6, 80, 16
+# The ascent finishes what the search begins, so its warm-up can be shorter than a sampler's.
+WARMUP_SHARE = 0.6
 # The running counts remember this share of the data, so each pass over it is worth several steps of EM.
 MEMORY = 0.125
 # It lets a transition come back that the latest minibatches did not see.
@@ -40,17 +44,38 @@ class _State(NamedTuple):
     ascent: Ascent
     counts: Counts
     used: Bool[Array, " state"]
+    net_sightings: Int[Array, " state"]
+    """The minibatches that visited each state, less those that did not."""
     others: Values
     """Values for the sites that the mean field leaves out."""
     key: PRNGKeyArray
 
 
-def _windows(num_steps: int, num_windows: int) -> tuple[Int[np.ndarray, " step"], Bool[np.ndarray, " step"]]:
-    """The steps of evenly spaced subsequences, or all the steps if those would cover them; and where each begins."""
+def _windows(
+    num_steps: int, num_windows: int, choose: Callable[[np.ndarray], np.ndarray] | None = None
+) -> tuple[Int[np.ndarray, " step"], Bool[np.ndarray, " step"]]:
+    """The steps of some subsequences, or all the steps if those would cover them; and where each begins.
+
+    They are evenly spaced, unless `choose` ranks the first steps of all that there is room for.
+    """
     if num_windows * WINDOW_STEPS >= num_steps:
         return np.arange(num_steps), np.arange(num_steps) == 0
-    steps = (np.arange(num_windows) * num_steps // num_windows)[:, None] + np.arange(WINDOW_STEPS)
+    count = num_windows if choose is None else num_steps // WINDOW_STEPS
+    first = np.arange(count) * num_steps // count
+    first = first if choose is None else np.sort(choose(first)[:num_windows])
+    steps = first[:, None] + np.arange(WINDOW_STEPS)
     return steps.ravel(), np.arange(steps.size) % WINDOW_STEPS == 0
+
+
+def _rare_first(y: Float[np.ndarray, "step channel"], seed: int, first: Int[np.ndarray, " window"]) -> np.ndarray:
+    """A random order of the windows, in which every part of each channel's range has the same claim to come early."""
+    claims = np.zeros(len(y))
+    for channel in y.T:
+        seen = ~np.isnan(channel)
+        bins = np.digitize(channel[seen], np.histogram_bin_edges(channel[seen], NUM_BINS)[1:-1])
+        claims[seen] += 1 / np.bincount(bins)[bins]
+    weights = np.add.reduceat(claims + claims.mean(), first)
+    return first[np.argsort(-weights / np.random.default_rng(seed).random(len(first)))]
 
 
 def _part(data: MarkovData, steps: Any) -> MarkovData:
@@ -84,7 +109,7 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
         is_first = starts[chosen]
         at_cuts = jnp.where((cuts & ~is_first)[:, None] & state.used, log_shares - law.initial, 0)
 
-        def log_joint(values: Values) -> tuple[Array, Counts]:
+        def log_joint(values: Values) -> tuple[Array, tuple[Counts, Array]]:
             trace = _trace(model, batch, state, values)
             table, family = trace["y"]["fn"].evidence(batch.y).table().T, trace["emissions"]["fn"]
             smoothed = messages.smooth(law, jax.lax.stop_gradient(table) + at_cuts, cuts | is_first)
@@ -93,11 +118,14 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
             priors = [site_terms(trace[name], values[name]).sum() for name in values if name != "emissions"]
             priors.append((state.used * family.log_prior(trace["emissions"]["value"])).sum())
             first = (is_first[:, None] * smoothed.posterior).sum(0)
-            return expected + sum(priors), Counts(scale * smoothed.counts, scale * first)
+            seen = smoothed.posterior.sum(0) > 0.5
+            return expected + sum(priors), (Counts(scale * smoothed.counts, scale * first), seen)
 
-        ascent, counts = state.ascent.step(draw_key, log_joint, rate)
+        ascent, (counts, seen) = state.ascent.step(draw_key, log_joint, rate)
+        # Between its sightings, the prior alone would pull a state away from its data.
+        ascent = ascent._replace(law=ascent.law.only_where("emissions", seen[:, None], state.ascent.law))
         counts = optax.incremental_update(counts, state.counts, rate * min(1 / (MEMORY * scale), 1))
-        return state._replace(ascent=ascent, counts=counts)  # type: ignore[arg-type]
+        return state._replace(ascent=ascent, counts=counts, net_sightings=state.net_sightings + 2 * seen - 1)  # type: ignore[arg-type]
 
     return jax.lax.fori_loop(start, stop, step, state)
 
@@ -106,18 +134,19 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
 def _conclude(model: MarkovModel, data: MarkovData, state: _State, num_draws: int) -> tuple[Counts, Array, Values]:
     """The counts and the probed steps of one draw of the whole path; and draws of the mean field's sites."""
     law: MeanField = state.ascent.law
-    (path_key, key), starts = (
-        jax.random.split(jax.random.fold_in(state.key, MAX_STEPS)),
-        Sequences(model.lengths).starts(),
-    )
+    path_key, missing_key, key = jax.random.split(jax.random.fold_in(state.key, MAX_STEPS), 3)
+    starts = Sequences(model.lengths).starts()
     evidence = _trace(model, data, state, law.loc)["y"]["fn"].evidence(data.y)
     path = paths.draw_path(path_key, _law(model, state)[0], evidence.tabulate, evidence.data, starts)[0]
     counts = Counts.of_path(path, starts, len(state.used))
+    completed = evidence.family.complete(missing_key, evidence.parameters, evidence.data, path)
+    given_path = evidence.family.guide(completed, path, evidence.parameters)
+    is_common = (state.net_sightings > 0) & (counts.visits > 0)
 
     def draw(keys: PRNGKeyArray) -> Values:
         trace = _trace(model, data, state, law.draw(keys[0]))
-        values, from_prior = {name: trace[name]["value"] for name in law.loc}, trace["emissions"]["fn"].sample(keys[1])
-        return values | {"emissions": jnp.where(counts.visits[:, None] > 0, values["emissions"], from_prior)}
+        values = {name: trace[name]["value"] for name in law.loc}
+        return values | {"emissions": jnp.where(is_common[:, None], values["emissions"], given_path.sample(keys[1]))}
 
     return counts, probe(path), jax.lax.map(draw, jax.random.split(key, (num_draws, 2)))
 
@@ -144,18 +173,20 @@ def _draw_chain(
 
 def _search_part(job: Any, schedule: Schedule) -> tuple[MarkovModel, _State]:
     length = len(job.given.y)
-    steps, cuts = _windows(length, max(int(SEARCH_SHARE * length / WINDOW_STEPS), MIN_SEARCH_WINDOWS))
+    num_windows = max(int(SEARCH_SHARE * length / WINDOW_STEPS), MIN_SEARCH_WINDOWS)
+    steps, cuts = _windows(length, num_windows, partial(_rare_first, job.given.y, schedule.seed))
     cuts |= (is_first := np.isin(steps, Sequences(job.model.lengths).offsets))
     model = replace(job.model, lengths=tuple(np.diff(np.flatnonzero(cuts), append=len(steps)).tolist()))
     # A window can leave one step of a sequence, which a stationary start cannot take.
-    part = replace(job, given=job.given.head(len(steps)), model=replace(model, initial="weights"))
+    model = replace(model, initial="weights", num_warmup=int(WARMUP_SHARE * model.num_warmup))
+    part = replace(job, given=job.given.head(len(steps)), model=model)
     (chain,) = search(replace(part, data=jax.device_put(_part(jax.device_get(job.data), steps))), schedule).chains
     others, found = dict(chain.state.z), chain.result(1).values
     ascent = Ascent.start({name: others.pop(name) for name in ("emissions", "noise_scale") if name in others})
     matrix, scale = found["counts"][0].astype(float), length / len(steps)
     first = np.bincount(np.asarray(chain.state.latents["y"])[is_first], minlength=len(matrix))
     counts = Counts(scale * matrix, scale * first)  # type: ignore[arg-type]
-    state = _State(ascent, counts, found["used"][0], others, fast_key(schedule.key(0)))
+    state = _State(ascent, counts, found["used"][0], jnp.zeros(len(matrix), int), others, fast_key(schedule.key(0)))
     return replace(job.model, edges=chain.model.edges), state
 
 

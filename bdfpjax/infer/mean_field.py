@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.infer.model import Values
 from bdfpjax.numerics.draws import open_uniform, to_normal
@@ -26,6 +26,11 @@ class MeanField(NamedTuple):
     def draw(self, key: PRNGKeyArray) -> Values:
         (loc, unravel), log_scale = ravel_pytree(self.loc), ravel_pytree(self.log_scale)[0]
         return unravel(loc + jnp.exp(log_scale) * to_normal(open_uniform(key, len(loc))))
+
+    def only_where(self, name: str, condition: Bool[Array, "..."], other: "MeanField") -> "MeanField":
+        """With the rest of that site's entries from another."""
+        each = zip(self, other, strict=True)
+        return MeanField(*(own | {name: jnp.where(condition, own[name], theirs[name])} for own, theirs in each))
 
 
 def pace(step: Int[Array, ""], num_steps: Int[Array, ""]) -> Float[Array, ""]:
