@@ -166,6 +166,15 @@ def test_a_variational_panel_finds_the_features_in_objects_that_it_did_not_searc
 
 
 @slow
+def test_a_feature_that_most_minibatches_miss_keeps_its_loadings():
+    panel, searched = bd.planted_panel(3, (10, 6000, 2), 2, missing=0), np.random.default_rng(0).permutation(6000)[:2]
+    y = panel.y.copy()
+    y[2:7, searched] += [6, -5]
+    fit = bd.fit_features(y, method="svi", trends=False, num_chains=1, num_samples=40, num_warmup=200, **QUIET)
+    assert abs((fit.predict() - y)[2:7, searched].mean((0, 1))).max() < 0.5 / np.sqrt(10)
+
+
+@slow
 @pytest.mark.end_to_end
 def test_a_variational_panel_follows_trends_and_levels():
     rng, wave = np.random.default_rng(0), np.sin(np.arange(12)[:, None, None] / 2 + np.arange(3))

@@ -30,7 +30,7 @@ from bdfpjax.numerics.draws import open_uniform, to_index
 from bdfpjax.numerics.keys import fast_key
 
 WINDOW_STEPS, BATCH_WINDOWS = 256, 64
-SEARCH_SHARE, MIN_SEARCH_WINDOWS, NUM_BINS = 1 / 6, 80, 16
+SEARCH_SHARE, MIN_SEARCH_WINDOWS, NUM_BINS = 0.125, 80, 16
 # The ascent finishes what the search begins, so its warm-up can be shorter than a sampler's.
 WARMUP_SHARE = 0.6
 # The running counts remember this share of the data, so each pass over it is worth several steps of EM.
@@ -122,8 +122,7 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
             return expected + sum(priors), (Counts(scale * smoothed.counts, scale * first), seen)
 
         ascent, (counts, seen) = state.ascent.step(draw_key, log_joint, rate)
-        # Between its sightings, the prior alone would pull a state away from its data.
-        ascent = ascent._replace(law=ascent.law.only_where("emissions", seen[:, None], state.ascent.law))
+        ascent = ascent.held_unless("emissions", seen, state.ascent)
         counts = optax.incremental_update(counts, state.counts, rate * min(1 / (MEMORY * scale), 1))
         return state._replace(ascent=ascent, counts=counts, net_sightings=state.net_sightings + 2 * seen - 1)  # type: ignore[arg-type]
 

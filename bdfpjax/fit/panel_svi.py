@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.baselines import Baselines, update_own_levels, update_own_noise
 from bdfpjax.features.factors import log_profile_prior
-from bdfpjax.features.linear_gaussian import objects_last
+from bdfpjax.features.linear_gaussian import loading_conditionals, objects_last
 from bdfpjax.features.object_moves import draw_members, with_members
 from bdfpjax.features.trends import Trends, update_own_trends
 from bdfpjax.fit.feature_chain import ChainDraws
@@ -142,7 +142,8 @@ def _ascend(
             return log_prior + of_loadings.sum() + of_data.sum() * len(state.order) / len(precision), None
 
         def ascend() -> Ascent:
-            return state.ascent.step(draw_key, log_joint, pace(number, num_steps))[0]
+            step = state.ascent.step(draw_key, log_joint, pace(number, num_steps))[0]
+            return step.held_unless("loadings", batch.members.any(1), state.ascent)
 
         return state._replace(ascent=jax.lax.cond((number >= 0) & (number < num_steps), ascend, lambda: state.ascent))
 
@@ -161,8 +162,16 @@ def _whole_draw(model: PanelModel, data: PanelData, state: _State, draw: int) ->
     features = Features.from_spans(state.found.start, state.found.stop, members, state.found.num_times)
     sites = {"features": features.packed} | {name: values[name] for name in data.hyperparameters if name in values}
     scales = _sites(model, data, state.found, values)[0] | {"num_features": features.num_features}
-    fitted = objects_last(features.combine(values["loadings"])) + baselines.levels + objects.trend()
-    return PanelStart(sites, values["loadings"], baselines, trends), scales, fitted  # type: ignore[arg-type]
+    rest, loadings = baselines.levels + objects.trend(), values["loadings"]
+
+    # Minibatches say too little of a feature that most of them miss.
+    likelihood = panel_likelihood(features, scales | {"level_scale": 0.0}, data, rest, baselines.noise_precision)
+    (centred, observed), spread = likelihood.centre(objects_last(data.y)), likelihood.loading_scales(len(data.unit))
+    mean, error = loading_conditionals(features, likelihood.noise(observed), centred, spread, loadings)
+    normals = jax.random.normal(jax.random.fold_in(_key_of_draw(state, draw), 0), mean.shape)
+    loadings = jnp.where(features.sizes[:, None] < _num_batches(len(state.order)), mean + error * normals, loadings)
+    fitted = objects_last(features.combine(loadings)) + rest
+    return PanelStart(sites, loadings, baselines, trends), scales, fitted  # type: ignore[arg-type]
 
 
 @partial(jax.jit, static_argnums=(0, 3))

@@ -27,11 +27,6 @@ class MeanField(NamedTuple):
         (loc, unravel), log_scale = ravel_pytree(self.loc), ravel_pytree(self.log_scale)[0]
         return unravel(loc + jnp.exp(log_scale) * to_normal(open_uniform(key, len(loc))))
 
-    def only_where(self, name: str, condition: Bool[Array, "..."], other: "MeanField") -> "MeanField":
-        """With the rest of that site's entries from another."""
-        each = zip(self, other, strict=True)
-        return MeanField(*(own | {name: jnp.where(condition, own[name], theirs[name])} for own, theirs in each))
-
 
 def pace(step: Int[Array, ""], num_steps: Int[Array, ""]) -> Float[Array, ""]:
     """The factor on all rates: zero before step 0, and then from one down to zero."""
@@ -63,3 +58,9 @@ class Ascent(NamedTuple):
         log_scale = optax.tree.add_scale(log_scale, rate * SCALE_RATE, direction.log_scale)  # type: ignore[union-attr]
         log_scale = jax.tree.map(lambda each: jnp.minimum(each, MAX_LOG_SCALE), log_scale)
         return Ascent(MeanField(loc, log_scale), moments), extra
+
+    def held_unless(self, name: str, seen: Bool[Array, " row"], before: "Ascent") -> "Ascent":
+        """Undo a step for the rows of a site that its minibatch did not see: the prior alone would lead them astray."""
+        each = zip(self.law, before.law, strict=True)
+        law = MeanField(*(new | {name: jnp.where(seen[:, None], new[name], old[name])} for new, old in each))
+        return self._replace(law=law)
