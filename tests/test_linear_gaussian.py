@@ -7,8 +7,7 @@ import pytest
 from scipy import stats
 
 import bdfpjax as bd
-from bdfpjax.features.gaussian_scores import begin_sweep
-from bdfpjax.features.linear_gaussian import loading_conditionals
+from bdfpjax.features.gaussian_scores import begin_sweep, redraw_loadings
 
 RNG = np.random.default_rng(0)
 SHAPE = (5, 4, 2)
@@ -71,16 +70,16 @@ def test_prior_and_posterior_draws():
     assert_moments(panels, mean + gain @ (Y.ravel() - mean)[seen], signal - gain @ signal[seen])
 
 
-def test_each_loading_given_the_others():
-    likelihood, loadings = bd.LinearGaussian(FEATURES, 0.7), np.sin(np.arange(12.0)).reshape(6, 2)
-    (centred, observed), scales = likelihood.centre(Y), np.array([2.0, 0.5])
-    mean, error = jax.jit(loading_conditionals)(FEATURES, likelihood.noise(observed), centred, scales, loadings)
-    for variable, (y, own) in enumerate(zip(Y.reshape(20, 2).T, loadings.T, strict=True)):
+def test_some_loadings_given_the_others():
+    likelihood, loadings = bd.LinearGaussian(FEATURES, 0.7, 2.0), jnp.sin(jnp.arange(12.0)).reshape(6, 2)
+    chosen, keys = np.array([True, False, True, False, False, True]), jax.random.split(jax.random.key(0), 8000)
+    drawn = np.asarray(jax.lax.map(lambda key: redraw_loadings(key, likelihood, Y, loadings, chosen), keys))
+    assert (drawn[:, ~chosen] == np.asarray(loadings)[~chosen]).all()
+    for variable, y in enumerate(Y.reshape(20, 2).T):
         design = np.asarray(FEATURES.allocation(), float).reshape(20, -1)[~np.isnan(y)] / 0.7
-        precision = design.T @ design + np.eye(6) / scales[variable] ** 2
-        step = (design.T @ y[~np.isnan(y)] / 0.7 - precision @ own) / np.diag(precision)
-        np.testing.assert_allclose(mean[:, variable], own + step, atol=1e-5)
-        np.testing.assert_allclose(error[:, variable], np.diag(precision) ** -0.5, rtol=1e-5)
+        target = y[~np.isnan(y)] / 0.7 - design[:, ~chosen] @ np.asarray(loadings)[~chosen, variable]
+        covariance = np.linalg.inv(design[:, chosen].T @ design[:, chosen] + np.eye(3) / 4)
+        assert_moments(drawn[:, chosen, variable], covariance @ design[:, chosen].T @ target, covariance)
 
 
 def test_nothing_observed_has_probability_one():

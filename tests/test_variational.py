@@ -13,6 +13,8 @@ from scipy.special import softmax
 
 import bdfpjax as bd
 from bdfpjax.features.object_moves import draw_members, with_members
+from bdfpjax.fit.hmm_input import SequenceInput
+from bdfpjax.fit.hmm_svi import _rare_first
 from bdfpjax.infer.mean_field import Ascent, pace
 from benchmarks.panels import hide
 from benchmarks.sequences import planted_hmm, split
@@ -118,11 +120,22 @@ def test_other_emissions_and_priors(emission, prior):
     assert sum(np.bincount(fit.states()[path == state]).max() for state in range(3)) > 0.97 * len(path)
 
 
+def test_the_search_prefers_a_rare_symbol_and_a_rare_rate():
+    rng, first = np.random.default_rng(0), np.arange(400) * 256
+    symbols, depth = 2 * rng.integers(0, 40, 102_400), np.where(np.arange(102_400) < 51_200, 1.0, 20.0)
+    counts = rng.poisson(30 * depth)
+    symbols[25_600:25_610], counts[25_600:25_610] = 41, 600
+    for y, emission, size_factors in [(symbols, "categorical", None), (counts, "poisson", depth)]:
+        given = SequenceInput.read("y", y, emission, size_factors, None)
+        assert all(25_600 in _rare_first(given, seed, first)[:80] for seed in range(10))
+
+
 @slow
 def test_a_state_that_is_seen_once_in_a_long_series_is_found():
     level = np.arange(300_000) // 50 % 2
     level[201_234:201_294] = 3
     y = np.random.default_rng(0).normal(level, 0.2)
+    y[20_000:120_000] = np.nan
     fit = bd.fit_hmm(y, truncation=6, method="svi", num_warmup=150, num_samples=20, num_chains=1, **QUIET)
     state = fit.states()[201_260]
     assert ((fit.states() == state) == (level == 3)).all()

@@ -49,6 +49,20 @@ class GaussianScores:
         return _GaussianFocus(self, memory, slots, held, effect, is_strong)
 
 
+def _draw_block(
+    normals: Float[Array, "variable row"],
+    scores: GaussianScores,
+    centred: Float[Array, "time variable object"],
+    features: Features,
+    loadings: Float[Array, "slot variable"],
+    slots: Int[Array, " row"],
+) -> tuple[Float[Array, "slot variable"], Float[Array, "time variable object"]]:
+    """The loadings with some slots' drawn jointly, and the new residual."""
+    block, residual = features.take(slots), centred - objects_last(features.combine(loadings.at[slots].set(0)))
+    drawn = solve_loadings(block, scores.noise, residual, scores.loading_scale, normals)[0]
+    return loadings.at[slots].set(drawn), residual - objects_last(block.combine(drawn))
+
+
 def begin_sweep(
     key: PRNGKeyArray,
     likelihood: LinearGaussian,
@@ -62,12 +76,29 @@ def begin_sweep(
     uniforms = open_uniform(key, 1 + len(scale), features.capacity)
     size = min(JOINT_DRAW_SIZE, features.capacity)
     slots = jax.lax.top_k(features.filled + uniforms[0], size)[1]
-    block = features.take(slots)
-    residual = centred - objects_last(features.combine(loadings.at[slots].set(0)))
-    drawn = solve_loadings(block, noise, residual, scale, to_normal(uniforms[1:, :size]))[0]
-    residual -= objects_last(block.combine(drawn))
-    memory = GaussianMemory(loadings.at[slots].set(drawn), RunningResidual.of(noise.weigh(residual)))
-    return GaussianScores(noise, scale), memory
+    scores = GaussianScores(noise, scale)
+    loadings, residual = _draw_block(to_normal(uniforms[1:, :size]), scores, centred, features, loadings, slots)
+    return scores, GaussianMemory(loadings, RunningResidual.of(noise.weigh(residual)))
+
+
+def redraw_loadings(
+    key: PRNGKeyArray,
+    likelihood: LinearGaussian,
+    value: Float[ArrayLike, "time object variable"],
+    loadings: Float[Array, "slot variable"],
+    chosen: Bool[Array, " slot"],
+) -> Float[Array, "slot variable"]:
+    """A Gibbs sweep over the chosen slots' loadings, in blocks."""
+    features, (centred, observed) = likelihood.features, likelihood.centre(value)
+    scores = GaussianScores(likelihood.noise(observed), likelihood.loading_scales(loadings.shape[1]))
+    size = features.capacity + -features.capacity % JOINT_DRAW_SIZE
+    blocks = jnp.flatnonzero(chosen, size=size, fill_value=features.capacity).reshape(-1, JOINT_DRAW_SIZE)
+
+    def draw(number: Int[Array, ""], loadings: Array) -> Array:
+        normals = to_normal(open_uniform(jax.random.fold_in(key, number), loadings.shape[1], JOINT_DRAW_SIZE))
+        return _draw_block(normals, scores, centred, features, loadings, blocks[number])[0]
+
+    return jax.lax.fori_loop(0, -(-chosen.sum() // JOINT_DRAW_SIZE), draw, loadings)
 
 
 def _evidence(precision: Float[Array, "*shape"], projection: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -110,20 +110,6 @@ def solve_loadings(
     return loadings.T * scale, log_shrinkage.sum()
 
 
-def loading_conditionals(
-    features: Features,
-    noise: PanelNoise,
-    centred: Float[Array, "time variable object"],
-    scale: Float[Array, " variable"],
-    loadings: Float[Array, "slot variable"],
-) -> tuple[Float[Array, "slot variable"], Float[Array, "slot variable"]]:
-    """The mean and standard deviation of each loading given all the others. `noise` must have no levels."""
-    information = noise.project(features, jnp.ones_like(centred)).T
-    pull = noise.project(features, centred - objects_last(features.combine(loadings))).T + information * loadings
-    precision = information + scale**-2
-    return pull / precision, precision**-0.5
-
-
 class _RealOrMissing(constraints.ParameterFreeConstraint):
     event_dim = 3
 

@@ -51,8 +51,9 @@ class PanelJob(Job):
             return self
         where = schedule.progress_bar, self.shard_length() if schedule.shard else None
         pilot = partial(choose_trend_start, schedule.key(0), self.model, self.data, bool(self.trends), *where)
+        start = pilot() if schedule.shard else together(pilot)
         # Processes on different hardware could decide differently.
-        return replace(self, trend_start=from_each_process(together(pilot))[0])
+        return replace(self, trend_start=from_each_process(start)[0])
 
     def new_chain(self, key: PRNGKeyArray, schedule: Schedule) -> PanelChain:
         chain = PanelChain.start(key, self.model, self.data, self.trend_start, SNAPSHOT_BYTES / schedule.num_chains)

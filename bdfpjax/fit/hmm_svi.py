@@ -16,6 +16,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bdfpjax.fit.hmm_input import SequenceInput
 from bdfpjax.fit.job import Schedule
 from bdfpjax.fit.markov_model import MarkovData, MarkovModel, probe
 from bdfpjax.fit.markov_run import MarkovDraws, MarkovRun
@@ -67,12 +68,13 @@ def _windows(
     return steps.ravel(), np.arange(steps.size) % WINDOW_STEPS == 0
 
 
-def _rare_first(y: Float[np.ndarray, "step channel"], seed: int, first: Int[np.ndarray, " window"]) -> np.ndarray:
+def _rare_first(given: SequenceInput, seed: int, first: Int[np.ndarray, " window"]) -> Int[np.ndarray, " window"]:
     """A random order of the windows, in which every part of each channel's range has the same claim to come early."""
-    claims = np.zeros(len(y))
+    y = given.y if given.size_factors is None else given.y / given.size_factors
+    claims, num_bins = np.zeros(len(y)), NUM_BINS if given.symbols is None else len(given.symbols)
     for channel in y.T:
         seen = ~np.isnan(channel)
-        bins = np.digitize(channel[seen], np.histogram_bin_edges(channel[seen], NUM_BINS)[1:-1])
+        bins = np.digitize(channel[seen], np.histogram_bin_edges(channel[seen], num_bins)[1:-1])
         claims[seen] += 1 / np.bincount(bins)[bins]
     weights = np.add.reduceat(claims + claims.mean(), first)
     return first[np.argsort(-weights / np.random.default_rng(seed).random(len(first)))]
@@ -106,7 +108,7 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
         shift_key, draw_key = jax.random.split(jax.random.fold_in(state.key, number))
         chosen = (steps + (scale > 1) * to_index(open_uniform(shift_key), length)) % length
         batch, (law, log_shares), rate = _part(data, chosen), _law(model, state), pace(number, num_steps)
-        is_first = starts[chosen]
+        is_first, is_observed = starts[chosen], ~jnp.isnan(batch.y).reshape(len(chosen), -1).all(1)
         at_cuts = jnp.where((cuts & ~is_first)[:, None] & state.used, log_shares - law.initial, 0)
 
         def log_joint(values: Values) -> tuple[Array, tuple[Counts, Array]]:
@@ -118,7 +120,7 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
             priors = [site_terms(trace[name], values[name]).sum() for name in values if name != "emissions"]
             priors.append((state.used * family.log_prior(trace["emissions"]["value"])).sum())
             first = (is_first[:, None] * smoothed.posterior).sum(0)
-            seen = smoothed.posterior.sum(0) > 0.5
+            seen = smoothed.posterior.sum(0, where=is_observed[:, None]) > 0.5
             return expected + sum(priors), (Counts(scale * smoothed.counts, scale * first), seen)
 
         ascent, (counts, seen) = state.ascent.step(draw_key, log_joint, rate)
@@ -173,7 +175,7 @@ def _draw_chain(
 def _search_part(job: Any, schedule: Schedule) -> tuple[MarkovModel, _State]:
     length = len(job.given.y)
     num_windows = max(int(SEARCH_SHARE * length / WINDOW_STEPS), MIN_SEARCH_WINDOWS)
-    steps, cuts = _windows(length, num_windows, partial(_rare_first, job.given.y, schedule.seed))
+    steps, cuts = _windows(length, num_windows, partial(_rare_first, job.given, schedule.seed))
     cuts |= (is_first := np.isin(steps, Sequences(job.model.lengths).offsets))
     model = replace(job.model, lengths=tuple(np.diff(np.flatnonzero(cuts), append=len(steps)).tolist()))
     # A window can leave one step of a sequence, which a stationary start cannot take.

@@ -16,7 +16,8 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.baselines import Baselines, update_own_levels, update_own_noise
 from bdfpjax.features.factors import log_profile_prior
-from bdfpjax.features.linear_gaussian import loading_conditionals, objects_last
+from bdfpjax.features.gaussian_scores import redraw_loadings
+from bdfpjax.features.linear_gaussian import objects_last
 from bdfpjax.features.object_moves import draw_members, with_members
 from bdfpjax.features.trends import Trends, update_own_trends
 from bdfpjax.fit.feature_chain import ChainDraws
@@ -162,14 +163,11 @@ def _whole_draw(model: PanelModel, data: PanelData, state: _State, draw: int) ->
     features = Features.from_spans(state.found.start, state.found.stop, members, state.found.num_times)
     sites = {"features": features.packed} | {name: values[name] for name in data.hyperparameters if name in values}
     scales = _sites(model, data, state.found, values)[0] | {"num_features": features.num_features}
-    rest, loadings = baselines.levels + objects.trend(), values["loadings"]
-
     # Minibatches say too little of a feature that most of them miss.
+    is_rare = features.filled & (features.sizes < _num_batches(len(state.order)))
+    rest, key = baselines.levels + objects.trend(), jax.random.fold_in(_key_of_draw(state, draw), 0)
     likelihood = panel_likelihood(features, scales | {"level_scale": 0.0}, data, rest, baselines.noise_precision)
-    (centred, observed), spread = likelihood.centre(objects_last(data.y)), likelihood.loading_scales(len(data.unit))
-    mean, error = loading_conditionals(features, likelihood.noise(observed), centred, spread, loadings)
-    normals = jax.random.normal(jax.random.fold_in(_key_of_draw(state, draw), 0), mean.shape)
-    loadings = jnp.where(features.sizes[:, None] < _num_batches(len(state.order)), mean + error * normals, loadings)
+    loadings = redraw_loadings(key, likelihood, objects_last(data.y), values["loadings"], is_rare)
     fitted = objects_last(features.combine(loadings)) + rest
     return PanelStart(sites, loadings, baselines, trends), scales, fitted  # type: ignore[arg-type]
 
