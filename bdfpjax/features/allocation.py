@@ -1,6 +1,7 @@
 """A feature allocation over time, packed into one integer array."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ import numpyro
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from bdfpjax.numerics.fusion import materialise
+from bdfpjax.numerics.hardware import uses_gpu_algorithms
 from bdfpjax.numerics.slots import SlotPlate
 
 # Words of 24 bits survive a trip through float32.
 WORD_BITS = 24
-BLOCK_SLOTS = 32
+FEW_SLOTS = 32
 
 
 def num_words(num_objects: int) -> int:
@@ -130,7 +132,7 @@ class Features:
     ) -> Float[Array, "*batch time object variable"]:
         """`allocation() @ loadings`, without building the allocation."""
         loadings = jnp.asarray(loadings, float)
-        if self.packed.ndim == loadings.ndim == 2 and self.capacity > 2 * BLOCK_SLOTS:
+        if self.packed.ndim == loadings.ndim == 2 and self.capacity > 2 * FEW_SLOTS and not uses_gpu_algorithms():
             return jnp.swapaxes(self._combine_filled(loadings), -1, -2)
         return jnp.swapaxes(self._combine_all(loadings), -1, -2)
 
@@ -139,18 +141,14 @@ class Features:
         return jnp.einsum("...ktd,...kn->...tdn", profiles, self.members.astype(profiles.dtype), precision="highest")
 
     def _combine_filled(self, loadings: Array) -> Float[Array, "time variable object"]:
-        """Block by block, skipping the empty slots, so that spare capacity costs no time."""
-        size = -(-self.capacity // BLOCK_SLOTS) * BLOCK_SLOTS
-        order = jnp.pad(jnp.argsort(~self.filled), (0, size - self.capacity), constant_values=self.capacity)
+        """From as few slots as hold the features, so that spare capacity costs no time."""
+        sizes = [FEW_SLOTS << step for step in range(((self.capacity - 1) // FEW_SLOTS).bit_length())] + [self.capacity]
+        order = jnp.argsort(~self.filled)
 
-        def add(total: Array, slots: Array) -> tuple[Array, None]:
-            block = self.take(slots)
-            return jax.lax.cond(
-                block.filled[0], lambda: total + block._combine_all(loadings[slots]), lambda: total
-            ), None
+        def from_first(size: int) -> Array:
+            return self.take(order[:size])._combine_all(loadings[order[:size]])
 
-        nothing = jnp.zeros((self.num_times, loadings.shape[1], self.num_objects), loadings.dtype)
-        return jax.lax.scan(add, nothing, order.reshape(-1, BLOCK_SLOTS))[0]
+        return jax.lax.switch((self.num_features > np.array(sizes)).sum(), [partial(from_first, n) for n in sizes])
 
     def plate(self, name: str = "slot", dim: int | None = None) -> numpyro.plate:
         """A NumPyro plate for sites that have one value for each slot."""

@@ -12,8 +12,8 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.factors import Cube, Factors, update_columns, update_factors
-from bdfpjax.features.linear_gaussian import time_sum
 from bdfpjax.numerics.draws import gamma, open_uniform, random_walk, to_normal, uniform_arrays
+from bdfpjax.numerics.fusion import leading_sum
 
 MAX_RANK = 8
 INTERCEPT_SCALE = 10.0
@@ -54,8 +54,8 @@ class LevelEvidence(NamedTuple):
 
     @classmethod
     def of(cls, target: Cube, weight: Cube, level_scale: Float[Array, " variable"]) -> "LevelEvidence":
-        total = time_sum(weight)
-        return cls(time_sum(weight * target) / jnp.where(total > 0, total, 1), total, level_scale[:, None] ** 2)
+        total = leading_sum(weight)
+        return cls(leading_sum(weight * target) / jnp.where(total > 0, total, 1), total, level_scale[:, None] ** 2)
 
     @property
     def shrinkage(self) -> Float[Array, "variable object"]:

@@ -13,7 +13,7 @@ from bdfpjax.features.linear_gaussian import LinearGaussian, PanelNoise, objects
 from bdfpjax.features.running_residual import Effect, RunningResidual
 from bdfpjax.features.scores import each_span
 from bdfpjax.numerics.draws import open_uniform, to_normal
-from bdfpjax.numerics.fusion import materialise
+from bdfpjax.numerics.fusion import leading_sum, materialise
 
 # Loadings drawn in one block at the start of a sweep. A fixed size keeps the cost free of the capacity.
 JOINT_DRAW_SIZE = 16
@@ -45,7 +45,8 @@ class GaussianScores:
     def focus(self, memory: GaussianMemory, features: Features, slots: Int[Array, " row"]) -> "_GaussianFocus":
         held = features.take(slots)
         effect = Effect.of(self.noise, held, memory.loadings[slots])
-        is_strong = (effect.height**2 * (effect.high - effect.low)).sum() > MAX_PLAIN_STRENGTH
+        strength = reduce(jnp.add, effect.height**2 * (effect.high - effect.low))
+        is_strong = leading_sum(strength).sum() > MAX_PLAIN_STRENGTH
         return _GaussianFocus(self, memory, slots, held, effect, is_strong)
 
 
@@ -107,10 +108,10 @@ def _evidence(precision: Float[Array, "*shape"], projection: Float[Array, "*shap
 
 
 def _member_sum(
-    array: Float[Array, "row variable object"], members: Float[Array, "row object"]
-) -> Float[Array, "row variable"]:
+    array: Float[Array, "*span variable object"], members: Float[Array, " object"]
+) -> Float[Array, "*span variable"]:
     """As a product, which on CPU is one kernel where a reduction is three."""
-    return jnp.stack([jnp.dot(*each, precision="highest") for each in zip(array, members, strict=True)])
+    return jnp.dot(array, members, precision="highest")
 
 
 @dataclass(frozen=True)
@@ -134,39 +135,41 @@ class _GaussianFocus:
     def _information(self, weight: Float[Array, "... variable object"]) -> Float[Array, "... variable object"]:
         return weight * (1 + rounding_share(weight) - self.scores.noise.level_variance * weight)
 
-    def _shared_information(
-        self, start: Int[Array, " 2"], stop: Int[Array, " 2"], weight: Float[Array, "2 variable object"]
-    ) -> Float[Array, "variable object"]:
+    def _shared_information(self, start: Int[Array, " 2"], stop: Int[Array, " 2"]) -> Float[Array, "variable object"]:
         noise = self.scores.noise
-        overlap = jnp.maximum(noise.running_weight[stop.min()] - noise.running_weight[start.max()], 0)
-        return overlap - noise.level_variance * weight[0] * weight[1]
+        overlap = jnp.maximum(noise.span_weight(start.max(), stop.min()), 0)
+        return overlap - noise.level_variance * reduce(jnp.multiply, map(noise.span_weight, start, stop))
 
     def member_scores(self, start: Int[Array, " row"], stop: Int[Array, " row"]) -> Float[Array, "choice object"]:
-        weight, residual = self._span_sums(start, stop)
-        loadings = self.memory.loadings[self.slots, :, None]
-        alone = (loadings * (residual - loadings * self._information(weight) / 2)).sum(1)
-        scores = [jnp.zeros_like(alone[0]), *alone]
-        if len(alone) == 2:
-            clash = (loadings[0] * loadings[1] * self._shared_information(start, stop, weight)).sum(0)
-            scores.append(alone.sum(0) - clash)
+        loadings = materialise(list(self.memory.loadings[self.slots, :, None]))
+        scores = [jnp.zeros(self.held_rows.num_objects, loadings[0].dtype)]
+        for loading, (weight, residual) in zip(loadings, map(self._span_sums, start, stop), strict=True):
+            scores.append(leading_sum(loading * (residual - loading * self._information(weight) / 2)))
+        if len(loadings) == 2:
+            clash = leading_sum(loadings[0] * loadings[1] * self._shared_information(start, stop))
+            scores.append(scores[1] + scores[2] - clash)
         return jnp.stack(scores)
 
     def founder_scores(self, start: Int[Array, ""], stop: Int[Array, ""]) -> Float[Array, " object"]:
         weight, residual = self._span_sums(start, stop)
         scale = self.scores.loading_scale[:, None]
-        return _evidence(1 + scale**2 * self._information(weight), scale * residual).sum(0)
+        return leading_sum(_evidence(1 + scale**2 * self._information(weight), scale * residual))
+
+    def _alone(
+        self, start: Int[Array, "*span"], stop: Int[Array, "*span"], members: Float[Array, " object"]
+    ) -> tuple[Float[Array, "*span variable"], Float[Array, "*span variable"]]:
+        """The precision and projection of one feature's loadings, in units of their prior scale."""
+        scale, (weight, residual) = self.scores.loading_scale, self._span_sums(start, stop)
+        return 1 + scale**2 * _member_sum(self._information(weight), members), scale * _member_sum(residual, members)
 
     def _posterior(self, rows: Features) -> tuple[Array, Array, Array]:
         """Each row's precision and projection, the second's with the first integrated out; and their coupling."""
         scale = self.scores.loading_scale
-        members = rows.members.astype(scale.dtype)
-        weight, residual = self._span_sums(rows.start, rows.stop)
-        precision = 1 + scale**2 * _member_sum(self._information(weight), members)
-        projection = scale * _member_sum(residual, members)
+        members = materialise(list(rows.members.astype(scale.dtype)))
+        precision, projection = map(jnp.stack, zip(*map(self._alone, rows.start, rows.stop, members), strict=True))
         if rows.capacity == 1:
             return precision, projection, jnp.zeros(())
-        shared = self._shared_information(rows.start, rows.stop, weight)
-        coupling = scale**2 * _member_sum(shared[None], members[:1] * members[1:])[0]
+        coupling = scale**2 * _member_sum(self._shared_information(rows.start, rows.stop), members[0] * members[1])
         slope = coupling / precision[0]
         precision = jnp.stack([precision[0], jnp.maximum(precision[1] - slope * coupling, 1)])
         return precision, jnp.stack([projection[0], projection[1] - slope * projection[0]]), slope
@@ -196,7 +199,7 @@ class _GaussianFocus:
             change = reduce(jnp.add, map(jnp.multiply, inside[:, piece], heights))
             weighted = (weights[piece + 1] - weights[piece]) * change
             gain, in_levels = gain + change * (sums[piece + 1] - sums[piece] - weighted / 2), in_levels + weighted
-        gain = materialise(gain + noise.level_variance * in_levels**2 / 2)
+        gain = leading_sum(gain + noise.level_variance * in_levels**2 / 2)
         return gain.sum() - (mode**2 + jnp.log(precision)).sum() / 2
 
     def log_evidence(self, rows: Features) -> Float[Array, ""]:
@@ -207,10 +210,7 @@ class _GaussianFocus:
         self, row: Features, start: Int[Array, " span"], stop: Int[Array, " span"]
     ) -> Float[Array, " span"]:
         def all_at_once() -> Float[Array, " span"]:
-            scale, (weight, residual) = self.scores.loading_scale, self._span_sums(start, stop)
-            members = row.members[0].astype(scale.dtype)
-            precision = 1 + scale**2 * jnp.dot(self._information(weight), members, precision="highest")
-            return _evidence(precision, scale * jnp.dot(residual, members, precision="highest")).sum(1)
+            return _evidence(*self._alone(start, stop, row.members[0].astype(float))).sum(1)
 
         return jax.lax.cond(self.is_strong, lambda: each_span(self._centred_evidence, row, start, stop), all_at_once)
 
@@ -220,6 +220,6 @@ class _GaussianFocus:
 
     def replaced(self, rows: Features, loadings: Float[Array, "row variable"]) -> GaussianMemory:
         """The memory once `rows` are in the slots with these loadings."""
-        noise, both = self.scores.noise, jnp.concatenate([rows.packed, self.held_rows.packed])
-        residual = self.memory.running_residual.replaced(noise, self.held, Effect.of(noise, rows, loadings), both.T[:2])
+        noise = self.scores.noise
+        residual = self.memory.running_residual.replaced(noise, self.held, Effect.of(noise, rows, loadings))
         return GaussianMemory(self.memory.loadings.at[self.slots].set(loadings), residual)

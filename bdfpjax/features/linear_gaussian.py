@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from bdfpjax.features.allocation import Features
+from bdfpjax.numerics.fusion import leading_sum
 from bdfpjax.numerics.hardware import map_matrices, uses_gpu_algorithms
 
 LOG_2PI = float(np.log(2 * np.pi))
@@ -42,11 +43,6 @@ def rounding_share(like: Array) -> float:
     return 32 * float(jnp.finfo(like.dtype).eps)
 
 
-def time_sum(array: Float[Array, "time variable object"]) -> Float[Array, "variable object"]:
-    """The sum over time, as a product: on CPU that is several times faster than a reduction over a leading axis."""
-    return jnp.tensordot(jax.lax.optimization_barrier(jnp.ones(len(array), array.dtype)), array, 1, precision="highest")
-
-
 class PanelNoise(NamedTuple):
     """The precision of a panel's noise and levels together. Missing entries have no weight."""
 
@@ -55,9 +51,13 @@ class PanelNoise(NamedTuple):
     level_variance: Float[Array, "variable object"]
     """The variance of each level given the data and everything else."""
 
+    def span_weight(self, start: Int[Array, ""], stop: Int[Array, ""]) -> Float[Array, "variable object"]:
+        """The weight between two boundaries."""
+        return self.running_weight[stop] - self.running_weight[start]
+
     def level_mean(self, residual: Float[Array, "time variable object"]) -> Float[Array, "variable object"]:
         """The mean of each level given a residual."""
-        return self.level_variance * time_sum(self.weight * residual)
+        return self.level_variance * leading_sum(self.weight * residual)
 
     def weigh(self, residual: Float[Array, "time variable object"]) -> Float[Array, "time variable object"]:
         """The precision times a residual."""
@@ -67,9 +67,9 @@ class PanelNoise(NamedTuple):
         self, features: Features, residual: Float[Array, "time variable object"]
     ) -> Float[Array, "variable slot"]:
         """Zᵀ · precision · residual."""
-        members = features.members.astype(residual.dtype)
-        by_time = jnp.matmul(self.weigh(residual), members.T, precision="highest")
-        return (by_time * features.alive.T[:, None, :]).sum(0)
+        members, alive = features.members.astype(residual.dtype), features.alive.astype(residual.dtype)
+        in_span = jnp.tensordot(alive, self.weigh(residual), 1, precision="highest")
+        return jnp.einsum("kdn,kn->dk", in_span, members, precision="highest")
 
     def gram(self, features: Features) -> Float[Array, "variable slot slot"]:
         """Zᵀ · precision · Z, from the weight that accrues between the ends of two spans' overlap."""
@@ -213,10 +213,10 @@ class LinearGaussian(Distribution):
         variance = self._working(self.noise_scale) ** 2
 
         def over_time(array: Array, factor: Array) -> Array:
-            return time_sum(array) * factor[0] if len(factor) == 1 else time_sum(array * factor)
+            return leading_sum(array) * factor[0] if len(factor) == 1 else leading_sum(array * factor)
 
         # Squares are taken about each series' mean: about zero, a large level would swamp them.
-        offset = time_sum(residual) / jnp.maximum(time_sum(observed), 1)
+        offset = leading_sum(residual) / jnp.maximum(leading_sum(observed), 1)
         deviation = (residual - offset) * observed
         weight, drift = over_time(observed, 1 / variance), over_time(deviation, 1 / variance)
         level_variance = self._working(self.level_scale)[0] ** 2

@@ -18,9 +18,17 @@ Sums = Float[Array, "*boundary variable object"]
 MIN_BLOCKED_ENTRIES = 200_000
 
 
+def _clip(values: Sums, low: Sums, high: Sums) -> Sums:
+    """`jnp.clip` spends most of its instructions on NaNs and signed zeros."""
+    values = jnp.where(values > low, values, low)
+    return jnp.where(values < high, values, high)
+
+
 class Effect(NamedTuple):
     """What some features take from the running sum."""
 
+    start: Int[Array, " row"]
+    stop: Int[Array, " row"]
     low: Float[Array, "row variable object"]
     high: Float[Array, "row variable object"]
     absorbed: Float[Array, "row variable object"]
@@ -30,12 +38,18 @@ class Effect(NamedTuple):
     def of(cls, noise: PanelNoise, rows: Features, loadings: Float[Array, "row variable"]) -> "Effect":
         low, high = noise.running_weight[rows.start], noise.running_weight[rows.stop]
         loadings, members = materialise((loadings, rows.members.astype(loadings.dtype)))
-        return materialise(cls(low, high, noise.level_variance * (high - low), loadings[..., None] * members[:, None]))
+        height = loadings[..., None] * members[:, None]
+        return cls(rows.start, rows.stop, *materialise((low, high, noise.level_variance * (high - low), height)))
 
     def in_spans(self, running_weight: Sums) -> Sums:
         """The running weight never falls, so clipping it picks out a span."""
         each = zip(self.low, self.high, self.height, strict=True)
-        return reduce(jnp.add, ((jnp.clip(running_weight, low, high) - low) * height for low, high, height in each))
+        return reduce(jnp.add, ((_clip(running_weight, low, high) - low) * height for low, high, height in each))
+
+    def between(self, noise: PanelNoise, first: Int[Array, ""], last: Int[Array, ""]) -> Sums:
+        """The rise of `in_spans` from one boundary to another."""
+        before, after = jnp.clip(first, self.start, self.stop), jnp.clip(last, self.start, self.stop)
+        return reduce(jnp.add, map(jnp.multiply, map(noise.span_weight, before, after), self.height))
 
     def in_levels(self) -> Float[Array, "variable object"]:
         """How far the levels move to make up for it."""
@@ -68,24 +82,27 @@ class RunningResidual(NamedTuple):
         later = self.by_block[boundary // _block_length(self.within)] + running_weight * self.by_weight
         return self.within[boundary] + later
 
-    def replaced(self, noise: PanelNoise, old: Effect, new: Effect, ends: Int[Array, "2 row"]) -> "RunningResidual":
-        """`ends` holds the start and stop of every row of both."""
+    def replaced(self, noise: PanelNoise, old: Effect, new: Effect) -> "RunningResidual":
         weights, length = noise.running_weight, _block_length(self.within)
         if self.by_block is None or self.by_weight is None:
             return RunningResidual(self.within + (old.at(weights) - new.at(weights)))
 
-        def change(running_weight: Sums) -> Sums:
-            return old.in_spans(running_weight) - new.in_spans(running_weight)
+        def add(sums: Sums, index: Int[Array, ""], first: Int[Array, ""], last: Int[Array, ""]) -> Sums:
+            change = old.between(noise, first, last) - new.between(noise, first, last)
+            return jax.lax.dynamic_update_index_in_dim(sums, sums[index] + change, index, 0)
 
-        def update(boundary: Int[Array, ""], within: Array) -> Array:
-            since = change(weights[boundary]) - change(weights[boundary // length * length])
-            return jax.lax.dynamic_update_index_in_dim(within, within[boundary] + since, boundary, 0)
+        def update_within(boundary: Int[Array, ""], within: Sums) -> Sums:
+            return add(within, boundary, boundary // length * length, boundary)
 
-        first = jnp.min(ends[0], where=ends[1] > 0, initial=len(weights))
-        last = jnp.minimum(-(-ends[1].max() // length) * length, len(weights))
+        def update_block(block: Int[Array, ""], by_block: Sums) -> Sums:
+            return add(by_block, block, 0 * block, block * length)
+
+        start, stop = jnp.append(old.start, new.start), jnp.append(old.stop, new.stop)
+        first = jnp.min(start, where=stop > 0, initial=len(weights))
+        last = jnp.minimum(-(-stop.max() // length) * length, len(weights))
         return RunningResidual(
-            jax.lax.fori_loop(first + 1, last, update, self.within),
-            self.by_block + change(weights[::length]),
+            jax.lax.fori_loop(first + 1, last, update_within, self.within),
+            jax.lax.fori_loop(first // length + 1, len(self.by_block), update_block, self.by_block),
             self.by_weight + new.in_levels() - old.in_levels(),
         )
 

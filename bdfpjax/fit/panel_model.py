@@ -12,10 +12,11 @@ from numpyro.distributions import Distribution
 
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.baselines import Baselines, LevelEvidence, update_levels, update_noise
-from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last, time_sum
+from bdfpjax.features.linear_gaussian import LinearGaussian, objects_last
 from bdfpjax.features.trends import Trends, update_trends
 from bdfpjax.fit.feature_model import FeatureModel, relative_gaps
 from bdfpjax.infer.kernel import GibbsNUTSState
+from bdfpjax.numerics.fusion import leading_sum
 from bdfpjax.numerics.keys import fast_key
 
 Panel = Float[Array, "time variable object"]
@@ -107,7 +108,9 @@ class Leftover(NamedTuple):
         return LevelEvidence.of(self.target, self.precision(baselines), level_scale)
 
     def for_noise(self, baselines: Baselines) -> tuple[Float[Array, " object"], Float[Array, " object"]]:
-        return time_sum(self.weight * (self.target - baselines.levels) ** 2).sum(0), time_sum(self.observed).sum(0)
+        return leading_sum(self.weight * (self.target - baselines.levels) ** 2).sum(0), leading_sum(self.observed).sum(
+            0
+        )
 
 
 def move_baselines(

@@ -25,7 +25,8 @@ def open_uniform(key: PRNGKeyArray, *shape: int) -> Float[Array, "..."]:
 def uniform_arrays(key: PRNGKeyArray, *shapes: tuple[int, ...]) -> list[Array]:
     """Several `open_uniform` arrays for the price of one."""
     ends = list(accumulate(map(math.prod, shapes)))
-    pieces = jnp.split(open_uniform(key, ends[-1]), ends[:-1])
+    # XLA shares a long array among the cores, and vectorises the loop only if the shares are equal.
+    *pieces, _ = jnp.split(open_uniform(key, ends[-1] + -ends[-1] % 16), ends)
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 

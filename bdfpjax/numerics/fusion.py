@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from bdfpjax.numerics.hardware import uses_gpu_algorithms
 
@@ -21,3 +22,8 @@ def materialise(values: Tree) -> Tree:
         return values
     always = jax.lax.optimization_barrier(jnp.array(True))
     return jax.lax.cond(always, lambda: values, lambda: jax.tree.map(jnp.zeros_like, values))
+
+
+def leading_sum(array: Float[Array, "leading *rest"]) -> Float[Array, "*rest"]:
+    """`array.sum(0)` as a product, which on CPU is several times faster."""
+    return jnp.tensordot(jax.lax.optimization_barrier(jnp.ones(len(array), array.dtype)), array, 1, precision="highest")
