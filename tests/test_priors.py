@@ -135,6 +135,14 @@ def test_packing_round_trip_and_combine(capacity):
     np.testing.assert_allclose(features.combine(loadings), allocation @ loadings, atol=1e-5)
 
 
+@pytest.mark.parametrize("count", [0, 32, 33, 64, 65, 128, 129, 150])
+def test_combine_leaves_out_no_feature_however_full_the_slots_are(count):
+    rng = np.random.default_rng(count)
+    filled, loadings = rng.permutation(150) < count, rng.normal(size=(150, 2))
+    features = bd.Features.from_spans(np.zeros(150, int), 3 * filled, np.tile(filled[:, None], 4), 3)
+    np.testing.assert_allclose(features.combine(loadings), np.tile(loadings[filled].sum(0), (3, 4, 1)), atol=1e-4)
+
+
 def test_features_are_aligned_across_slots_and_rare_ones_are_left_out():
     rng, members = np.random.default_rng(0), np.arange(9) // 3 == np.arange(3)[:, None]
     orders, stops = [rng.permutation(3) for _ in range(20)], [np.array([2, 4, 4 * (draw < 4)]) for draw in range(20)]

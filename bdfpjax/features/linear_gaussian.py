@@ -192,7 +192,7 @@ class LinearGaussian(Distribution):
 
     def noise(self, observed: Float[Array, "time variable object"]) -> PanelNoise:
         """The precision of everything that the features do not explain."""
-        weight = observed / self._working(self.noise_scale) ** 2
+        weight = observed * self._working(self.noise_scale) ** -2
         running_weight = running_sum(weight)
         prior_variance = self._working(self.level_scale)[0] ** 2
         return PanelNoise(weight, running_weight, prior_variance / (1 + prior_variance * running_weight[-1]))

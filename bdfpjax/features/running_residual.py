@@ -92,7 +92,7 @@ class RunningResidual(NamedTuple):
             return jax.lax.dynamic_update_index_in_dim(sums, sums[index] + change, index, 0)
 
         def update_within(boundary: Int[Array, ""], within: Sums) -> Sums:
-            return add(within, boundary, boundary // length * length, boundary)
+            return add(within, boundary, boundary - jax.lax.rem(boundary, length), boundary)
 
         def update_block(block: Int[Array, ""], by_block: Sums) -> Sums:
             return add(by_block, block, 0 * block, block * length)

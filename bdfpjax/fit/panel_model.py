@@ -108,9 +108,8 @@ class Leftover(NamedTuple):
         return LevelEvidence.of(self.target, self.precision(baselines), level_scale)
 
     def for_noise(self, baselines: Baselines) -> tuple[Float[Array, " object"], Float[Array, " object"]]:
-        return leading_sum(self.weight * (self.target - baselines.levels) ** 2).sum(0), leading_sum(self.observed).sum(
-            0
-        )
+        squares = leading_sum(self.weight * (self.target - baselines.levels) ** 2)
+        return squares.sum(0), leading_sum(self.observed).sum(0)
 
 
 def move_baselines(
