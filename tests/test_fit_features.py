@@ -94,7 +94,8 @@ def test_the_same_seed_gives_the_same_fit_and_new_masks_compile_nothing(fit):
 def test_the_score_of_hidden_entries_is_calibrated_when_trends_are_far_less_certain_than_the_noise():
     walks = np.cumsum(np.random.default_rng(0).normal(size=(60, 12, 1)), 0)
     hidden = (np.arange(60) % 5 == 2)[:, None, None]
-    fit = quick_fit(np.where(hidden, np.nan, walks), np.arange(60), trends=True, noise_scale=0.003)
+    only_trends = {"trends": True, "noise_scale": 0.003, "alpha": 1e-6, "loading_scale": 1e-3}  # as in the reference
+    fit = quick_fit(np.where(hidden, np.nan, walks), np.arange(60), **only_trends)
     bridge = stats.norm((np.roll(walks, 1, 0) + np.roll(walks, -1, 0)) / 2, 0.5**0.5).logpdf(walks)[hidden[:, 0, 0]]
     assert fit.score(np.where(hidden, walks, np.nan)) / bridge.size > bridge.mean() - 0.3
 

@@ -61,7 +61,9 @@ class PanelInput:
         timeline = Timeline.read(times, len(y), stationary, time_unit)
         panel = np.atleast_3d(y)[timeline.order]
         mean = _mean(panel, (0, 1))
-        unit = _first_positive(_spread(panel, (0,)), _spread(panel, (0, 1)), np.abs(mean))
+        # A constant variable gets the spread that it would have if one entry were off by its own size.
+        if_constant = _first_positive(np.abs(mean)) / np.sqrt(np.maximum(np.sum(~np.isnan(panel), (0, 1)), 1))
+        unit = _first_positive(_spread(panel, (0,)), _spread(panel, (0, 1)), if_constant)
         return cls(panel, timeline, labels, y.ndim == 3, mean * centred, unit)
 
     @property
