@@ -215,6 +215,6 @@ def test_a_wrong_refinement_is_caught(move, likelihood, name, wrong, monkeypatch
 
 @slow
 def test_an_exchange_that_ignores_the_overlap_is_caught(monkeypatch):
-    monkeypatch.setattr(gaussian_scores._GaussianFocus, "_shared_information", lambda self, a, b, weight: 0 * weight[0])
+    monkeypatch.setattr(gaussian_scores._GaussianFocus, "_shared_information", lambda self, start, stop: 0.0)
     scores, _ = run(exchanging, "gaussian")
     assert np.abs(list(scores.values())).max() > Z_LIMIT
