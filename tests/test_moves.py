@@ -215,6 +215,7 @@ def test_a_wrong_refinement_is_caught(move, likelihood, name, wrong, monkeypatch
 
 @slow
 def test_an_exchange_that_ignores_the_overlap_is_caught(monkeypatch):
-    monkeypatch.setattr(gaussian_scores._GaussianFocus, "_shared_information", lambda self, start, stop: 0.0)
+    shared = gaussian_scores._GaussianFocus._shared_information
+    monkeypatch.setattr(gaussian_scores._GaussianFocus, "_shared_information", lambda *given: 0 * shared(*given))
     scores, _ = run(exchanging, "gaussian")
     assert np.abs(list(scores.values())).max() > Z_LIMIT
