@@ -11,12 +11,11 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pkgutil import resolve_name
 
+ENOUGH_SECONDS = 3
 
-def _child(name, arguments, on_two_cpu_cores):
+
+def _child(name, arguments):
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
-    if on_two_cpu_cores:
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     warnings.simplefilter("ignore")
     began = time.perf_counter()
     result = resolve_name(f"benchmarks.{name}")(*arguments)
@@ -25,20 +24,22 @@ def _child(name, arguments, on_two_cpu_cores):
     return {"seconds": seconds, "gigabytes": peak} | ((result() if callable(result) else result) or {})
 
 
-def fresh(name, *arguments, on_two_cpu_cores=False):
+def fresh(name, *arguments):
     """The time and peak memory of `module:function`, imports included, with the dictionary that it returns.
 
     It can instead return a function for that dictionary, which is not timed.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_child, name, arguments, on_two_cpu_cores).result()
+        return pool.submit(_child, name, arguments).result()
 
 
 def seconds(function, *arguments, repeats=15):
-    """The median, after one call to compile."""
+    """The median, after one call to compile. A slow function is called fewer times."""
     from jax import block_until_ready
 
-    times = timeit.repeat(lambda: block_until_ready(function(*arguments)), number=1, repeat=1 + repeats)
+    times = []
+    while len(times) <= repeats and sum(times[1:]) < ENOUGH_SECONDS:
+        times.append(timeit.timeit(lambda: block_until_ready(function(*arguments)), number=1))
     return statistics.median(times[1:])
 
 

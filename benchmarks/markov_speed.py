@@ -1,6 +1,7 @@
 """Markov samplers against their peers, compilation excluded."""
 
 import time
+from functools import cache, partial
 
 import arviz as az
 import jax
@@ -55,8 +56,8 @@ def sweeps():
         compare(f"A sweep, {num_steps:,} steps x {size} states", "deeptime's `BayesianHMM`", ours, theirs)
 
 
-def messages_and_paths(num_steps=20_000, parallel=False):
-    """30 states, Poisson emissions included."""
+def against_dynamax(num_steps, parallel):
+    """Compiles, and returns the function that times. There are 30 states, and Poisson emissions are included."""
     rng, matrix, path = sticky_chain(num_steps, 30)
     module, name = (parallel_inference, "dynamax in parallel") if parallel else (inference, "dynamax")
     family, log_rates = bd.PoissonEmissions(30), jnp.linspace(0, 4, 30)[:, None]
@@ -75,14 +76,24 @@ def messages_and_paths(num_steps=20_000, parallel=False):
     def whole_path(law, log_rates, data):
         return paths.draw_path(fast_key(KEY), law, lambda part: family.table(log_rates, part), data, starts)
 
-    inputs = law, log_rates, data
-    theirs = seconds(jax.jit(lambda *each: module.hmm_posterior_sample(KEY, *peer(*each))[1]), *inputs)
-    ours = seconds(jax.jit(our_path), *inputs, jnp.asarray(path, jnp.int32))
-    compare(f"A path in blocks, {num_steps:,} x 30", name, ours, theirs)
-    compare("An independent path", name, seconds(jax.jit(whole_path), *inputs), theirs)
+    def compiled(function, *more):
+        inputs = law, log_rates, data, *more
+        return partial(jax.jit(function).lower(*inputs).compile(), *inputs)
+
+    their_path = compiled(lambda *each: module.hmm_posterior_sample(KEY, *peer(*each))[1])
     both = our_likelihood, lambda *each: module.hmm_filter(*peer(*each)).marginal_loglik
-    times = [seconds(jax.jit(jax.value_and_grad(each, (0, 1))), *inputs) for each in both]
-    compare("The likelihood and its gradient", name, *times)
+    races = {
+        f"A path in blocks, {num_steps:,} x 30": (compiled(our_path, jnp.asarray(path, jnp.int32)), their_path),
+        "An independent path": (compiled(whole_path), their_path),
+        "The likelihood and its gradient": [compiled(jax.value_and_grad(each, (0, 1))) for each in both],
+    }
+    timed = cache(seconds)
+    return lambda: [(problem, name, *map(timed, pair)) for problem, pair in races.items()]
+
+
+def messages_and_paths():
+    for race in against_dynamax(20_000, parallel=False)():
+        compare(*race)
 
 
 def effective_draws():

@@ -13,14 +13,18 @@ PAIRS = {
 FIXED = {"hmm": {"truncation": 12}, "features": {"trends": False}}
 
 
-def sweep(kind, size, num_chains=1, num_warmup=150, count=100):
-    """The seconds in which a warm fit takes one more draw in every chain."""
+def warm_fit(kind, size, num_chains):
     import bdfpjax as bd
     from benchmarks.problems import simulated
 
     y, options, _ = simulated(kind, size)
-    options |= FIXED.get(kind, {}) | {"num_warmup": num_warmup, "num_chains": num_chains, "progress_bar": False}
-    fit = getattr(bd, f"fit_{kind}")(y, num_samples=8, **options)
+    options |= FIXED.get(kind, {}) | {"num_warmup": 150, "num_chains": num_chains, "progress_bar": False}
+    return getattr(bd, f"fit_{kind}")(y, num_samples=8, **options)
+
+
+def sweep(kind, size, count=100):
+    """The seconds in which a warm fit takes one more draw."""
+    fit = warm_fit(kind, size, 1)
     began = time.perf_counter()
     fit.resume(count, progress_bar=False)
     return {"sweep": (time.perf_counter() - began) / count}

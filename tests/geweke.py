@@ -13,6 +13,11 @@ import numpy as np
 Z_LIMIT = 4.5
 
 
+def replicate_all(function, inputs):
+    """A CPU is quickest one at a time, and a GPU all at once."""
+    return jax.lax.map(function, inputs) if jax.default_backend() == "cpu" else jax.jit(jax.vmap(function))(inputs)
+
+
 def allocation_statistics(features):
     members, alive = features.members.astype(float), features.alive.astype(float)
     sizes, lengths, count = members.sum(1), alive.sum(1), features.num_features
@@ -51,7 +56,7 @@ def z_scores(draw, step, statistics, num_replicates=3000, num_steps=15, seed=0):
         return {name: jnp.where(same[name], 0, after[name] * 1.0 - before[name]) for name in before}
 
     keys = jax.random.split(jax.random.key(seed), num_replicates)
-    drift = {name: np.asarray(value, np.float64) for name, value in jax.lax.map(replicate, keys).items()}
+    drift = {name: np.asarray(value, np.float64) for name, value in replicate_all(replicate, keys).items()}
     scores = {name: value.mean() / (value.std() / np.sqrt(len(value)) + 1e-12) for name, value in drift.items()}
     return scores, {name: np.mean(value != 0) for name, value in drift.items()}
 

@@ -14,7 +14,7 @@ from bdfpjax.infer import lanes
 from bdfpjax.markov import messages
 from bdfpjax.markov.allocate import Allocator, Region
 from bdfpjax.markov.counts import Counts
-from bdfpjax.numerics import drift
+from bdfpjax.numerics import batches, drift
 from benchmarks.sequences import planted_hmm
 
 pytestmark = pytest.mark.filterwarnings("ignore::bdfpjax.ConvergenceWarning")
@@ -68,6 +68,16 @@ def test_drifting_series():
     correlation = np.r_[0, drift.MAX_CORRELATION, rng.random(298)]
     precision, (information, normals) = rng.choice([0, 1, 1e4], (301, 3)), rng.normal(size=(2, 301, 3))
     assert_both_agree(drift.draw_series, normals, correlation, precision, precision * information, atol=1e-4)
+
+
+@pytest.mark.parametrize(("shared", "expected"), [(batches.largest_in_batch, 5), (batches.first_in_batch, 2)])
+def test_a_batch_shares_one_choice_and_keeps_its_branch(shared, expected):
+    def branch(value):
+        return jax.lax.cond(shared(value) > 3, jnp.sin, jnp.cos, value), shared(value)
+
+    values = jnp.array([2.0, 5.0, 1.0])
+    assert branch(values[2])[1] == 1 and (jax.vmap(branch)(values)[1] == expected).all()
+    assert "cond" in {each.primitive.name for each in equations(jax.make_jaxpr(jax.vmap(branch))(values).jaxpr)}
 
 
 def equations(jaxpr):

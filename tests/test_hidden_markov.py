@@ -10,6 +10,7 @@ from scipy import stats
 import bdfpjax as bd
 from bdfpjax.markov import messages, paths
 from bdfpjax.numerics.keys import fast_key
+from tests.geweke import replicate_all
 from tests.markov_oracle import enumerate_paths
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
@@ -51,7 +52,7 @@ def test_likelihood_gradient_and_best_path(name, algorithms):
 @jax.jit
 def whole_draws(law, table):
     keys = jax.random.split(fast_key(KEY), 20_000)
-    return jax.lax.map(lambda key: paths.draw_path(key, law, lambda rows: rows, table.T, STARTS)[0], keys)
+    return replicate_all(lambda key: paths.draw_path(key, law, lambda rows: rows, table.T, STARTS)[0], keys)
 
 
 @jax.jit
@@ -62,7 +63,7 @@ def block_draws(law, table, first):
 
         return jax.lax.fori_loop(0, 4, update, path)
 
-    return jax.lax.map(lambda pair: run(*pair), (jax.random.split(fast_key(KEY), len(first)), first))
+    return replicate_all(lambda pair: run(*pair), (jax.random.split(fast_key(KEY), len(first)), first))
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

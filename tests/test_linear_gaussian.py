@@ -8,6 +8,7 @@ from scipy import stats
 
 import bdfpjax as bd
 from bdfpjax.features.gaussian_scores import begin_sweep, redraw_loadings
+from tests.geweke import replicate_all
 
 RNG = np.random.default_rng(0)
 SHAPE = (5, 4, 2)
@@ -73,7 +74,7 @@ def test_prior_and_posterior_draws():
 def test_some_loadings_given_the_others():
     likelihood, loadings = bd.LinearGaussian(FEATURES, 0.7, 2.0), jnp.sin(jnp.arange(12.0)).reshape(6, 2)
     chosen, keys = np.array([True, False, True, False, False, True]), jax.random.split(jax.random.key(0), 8000)
-    drawn = np.asarray(jax.lax.map(lambda key: redraw_loadings(key, likelihood, Y, loadings, chosen), keys))
+    drawn = np.asarray(replicate_all(lambda key: redraw_loadings(key, likelihood, Y, loadings, chosen), keys))
     assert (drawn[:, ~chosen] == np.asarray(loadings)[~chosen]).all()
     for variable, y in enumerate(Y.reshape(20, 2).T):
         design = np.asarray(FEATURES.allocation(), float).reshape(20, -1)[~np.isnan(y)] / 0.7

@@ -12,6 +12,7 @@ from bdfpjax.features.allocation import Features
 from bdfpjax.features.linear_gaussian import LinearGaussian, PanelNoise, objects_last, rounding_share, solve_loadings
 from bdfpjax.features.running_residual import Effect, RunningResidual
 from bdfpjax.features.scores import each_span
+from bdfpjax.numerics.batches import largest_in_batch
 from bdfpjax.numerics.draws import open_uniform, to_normal
 from bdfpjax.numerics.fusion import leading_sum, materialise
 
@@ -46,7 +47,7 @@ class GaussianScores:
         held = features.take(slots)
         effect = Effect.of(self.noise, held, memory.loadings[slots])
         strength = reduce(jnp.add, effect.height**2 * (effect.high - effect.low))
-        is_strong = leading_sum(strength).sum() > MAX_PLAIN_STRENGTH
+        is_strong = largest_in_batch(leading_sum(strength).sum() > MAX_PLAIN_STRENGTH)
         return _GaussianFocus(self, memory, slots, held, effect, is_strong)
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.allocation import Features, count_bits
+from bdfpjax.numerics.batches import largest_in_batch
 from bdfpjax.numerics.draws import open_uniform
 
 MIN_ROUNDS, FEATURES_PER_ROUND = 2, 10
@@ -93,6 +94,7 @@ def plan_sweep(
     features = jax.lax.cond(culling, partial(_cull, key, spare_large=spare_large), lambda same: same, features)
     count = features.num_features
     num_rounds = jnp.where(iteration < num_warmup, jnp.maximum(count // FEATURES_PER_ROUND + 1, MIN_ROUNDS), num_rounds)
+    num_rounds = largest_in_batch(num_rounds)
     births = jnp.where((iteration < settling) | (until_births <= PAUSE_SWEEPS), 0, 1 + count // 20)
     return Plan(
         features,

@@ -25,6 +25,14 @@ class ChainDraws(NamedTuple):
     """Some whole draws."""
 
 
+def _added(total: Any, part: Any) -> Any:
+    """In double precision, and where `part` is: a GPU takes longer to hand over a large one than to draw it."""
+    if isinstance(part, np.ndarray):
+        return np.add(np.asarray(total), part, dtype=float)
+    with jax.enable_x64():
+        return jax.device_put(np.float64(total) if np.ndim(total) == 0 else total, part.device) + part
+
+
 @dataclass
 class FeatureChain:
     """Implements `Chain`. `state` is a named tuple with the kernel's state in its field `kernel`."""
@@ -44,8 +52,8 @@ class FeatureChain:
         """Update everything once, and return the hyperparameters and statistics."""
         raise NotImplementedError
 
-    def fitted(self) -> Float[np.ndarray, "time ..."]:
-        """The latest sweep's mean of the data."""
+    def fitted(self) -> Float[Array, "time ..."]:
+        """The latest sweep's mean of the data, on the host or on the device where the sweep left it."""
         raise NotImplementedError
 
     def _snapshot(self, values: dict[str, np.ndarray]) -> Any:
@@ -91,11 +99,12 @@ class FeatureChain:
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.snapshots[-1]))
             if len(self.snapshots) > np.clip(self.snapshot_bytes // size, MIN_SNAPSHOTS, MAX_SNAPSHOTS):
                 self.snapshots, self.stride = self.snapshots[::2], 2 * self.stride
-        self.total = np.add(self.total, self.fitted(), dtype=float)
+        self.total = _added(self.total, self.fitted())
         self.draws = {
             name: np.concatenate([self.draws.get(name, each[None][:0]), each[None]]) for name, each in values.items()
         }
 
     def result(self, num_samples: int) -> ChainDraws:
         values = {name: each[:num_samples] for name, each in self.draws.items()}
-        return ChainDraws(values, self.total / self.num_draws, self.snapshots[: -(-num_samples // self.stride)])
+        fitted = np.asarray(self.total) / self.num_draws
+        return ChainDraws(values, fitted, self.snapshots[: -(-num_samples // self.stride)])

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from bdfpjax.fit.feature_chain import FeatureChain
 from bdfpjax.fit.network_model import NetworkModel
@@ -46,8 +46,8 @@ class NetworkChain(FeatureChain):
         self.num_sweeps += 1
         return {name: np.array(value) for name, value in values.items()}
 
-    def fitted(self) -> Float[np.ndarray, "time side pair"]:
-        return np.asarray(self._probabilities).swapaxes(0, 1)
+    def fitted(self) -> Float[Array, "time side pair"]:
+        return self._probabilities.swapaxes(0, 1)
 
     def _widen_values(self, kernel: GibbsNUTSState) -> GibbsNUTSState:
         axes = (0,) if self.model.weight_axes == 1 else (-1, -2)

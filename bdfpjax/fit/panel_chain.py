@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bdfpjax.features.baselines import Baselines
 from bdfpjax.features.search import SEARCH_SHARE
@@ -126,8 +126,8 @@ class PanelChain(FeatureChain):
             raise NeedsFloat64
         return values
 
-    def fitted(self) -> Float[np.ndarray, "time variable object"]:
-        return np.asarray(self._rest) + np.asarray(self.state.trend)
+    def fitted(self) -> Float[Array, "time variable object"]:
+        return self._rest + self.state.trend
 
     def noise_scale(self, values: dict[str, np.ndarray]) -> Float[np.ndarray, "variable object"]:
         """The latest sweep's noise, in working units."""

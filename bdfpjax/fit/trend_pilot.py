@@ -64,7 +64,7 @@ def choose_trend_start(
             yield 1
             if remaining <= head_start // 2:
                 scale = chain.noise_scale(values)
-                residual = (y - chain.fitted()) / scale
+                residual = (y - np.asarray(chain.fitted())) / scale
                 mean_residual += residual / (head_start // 2)
                 # Student's t with 8 degrees of freedom, so that no single outlier decides.
                 log_density = -4.5 * np.log1p(residual[held_back] ** 2 / 8) - np.log(scale[held_back[1:]])

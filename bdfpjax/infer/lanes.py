@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -73,6 +74,16 @@ def _stays(array: Any, num_chains: int) -> bool:
     return _is_key(array) or array.size >= STAYS_ON_DEVICE * num_chains
 
 
+@jax.jit
+def _join(columns: list[tuple[Array, ...]]) -> list[Array]:
+    return [jnp.stack(each) for each in columns]
+
+
+@jax.jit
+def _part(arrays: list[Array]) -> list[list[Array]]:
+    return [list(each) for each in arrays]
+
+
 class _Placed:
     """Remembers where it put the data, which all the steps of a lane share."""
 
@@ -94,19 +105,26 @@ class Batch:
 
     def __call__(self, steps: Sequence[Step]) -> list[Any]:
         first, stacked = steps[0], self._size > 1
-
-        def stack(*each: Any) -> Any:
-            return jnp.stack(self._put(each)) if _stays(each[0], 1) else np.stack(each)
-
-        padded = [*steps, *[first] * (self._size - len(steps))]
-        own = self._put(jax.tree.map(stack, *(step.own for step in padded)) if stacked else first.own)
+        padded = [step.own for step in (*steps, *[first] * (self._size - len(steps)))]
+        own = self._stack(padded) if stacked else self._put(first.own)
         with gpu_algorithms():
             result = _run_batch(first.function, first.model, stacked, self._data(first.data), own, first.numbers)
-        if not stacked:
-            return [result]
-        leaves, structure = jax.tree.flatten(result)
-        rows = zip(*(each if _stays(each, len(each)) else np.asarray(each) for each in leaves), strict=True)
-        return [jax.tree.unflatten(structure, row) for row in rows][: len(steps)]
+        return self._unstack(result)[: len(steps)] if stacked else [result]
+
+    def _stack(self, rows: list[Any]) -> Any:
+        columns = list(zip(*map(jax.tree.leaves, rows), strict=True))
+        placed = self._put([each if _stays(each[0], 1) else np.stack(each) for each in columns])
+        joined = iter(_join([each for each in placed if isinstance(each, tuple)]))
+        leaves = [next(joined) if isinstance(each, tuple) else each for each in placed]
+        return jax.tree.unflatten(jax.tree.structure(rows[0]), leaves)
+
+    def _unstack(self, stacked: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(stacked)
+        stays = [_stays(each, self._size) for each in leaves]
+        parted = iter(_part(list(compress(leaves, stays))))
+        fetched = iter(jax.device_get([each for each, large in zip(leaves, stays, strict=True) if not large]))
+        columns = [next(parted if large else fetched) for large in stays]
+        return [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
 
 
 def _long_axis(array: Any, length: int) -> int | None:

@@ -18,6 +18,7 @@ from bdfpjax.network import collapsed
 from bdfpjax.network.likelihood import SigmoidNetwork, Weights, feature_logits
 from bdfpjax.network.links import by_side, draw_precisions, from_pairs, log_chance
 from bdfpjax.network.surroundings import Partners, Rows, Surroundings, rows_of
+from bdfpjax.numerics.batches import first_in_batch
 from bdfpjax.numerics.draws import open_uniform, to_normal
 from bdfpjax.numerics.fusion import materialise
 from bdfpjax.numerics.subsets import BLOCK, sum_over
@@ -81,7 +82,7 @@ def begin_sweep(
 
     size = scores.num_uniforms
     weights = jax.lax.fori_loop(0, features.num_features, redraw, weights)
-    return replace(scores, integrates=open_uniform(coin_key) < COLLAPSED_SHARE), weights
+    return replace(scores, integrates=first_in_batch(open_uniform(coin_key) < COLLAPSED_SHARE)), weights
 
 
 def _over_rows(table: Rows) -> Float[Array, " node"]:

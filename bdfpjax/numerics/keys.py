@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.random import define_prng_impl
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, UInt, UInt32
 
+from bdfpjax.numerics.hardware import uses_gpu_algorithms
+
 ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 KEY_PARITY = np.uint32(0x1BD11BDA)
 # The first counter word keeps bits, folded keys and split keys apart.
@@ -41,12 +43,18 @@ def _random_bits(key: UInt32[Array, " 2"], bit_width: int, shape: tuple[int, ...
     return (left ^ right).astype(f"uint{bit_width}")
 
 
+def _derived(key: UInt32[Array, " 2"], first: ArrayLike, second: ArrayLike) -> UInt32[Array, "*keys 2"]:
+    keys = jnp.bitwise_xor(*threefry(key, first, second))
+    # Nothing else keeps them apart there, and JAX 0.11 can take hours to compile three encryptions in one kernel.
+    return jax.lax.optimization_barrier(keys) if uses_gpu_algorithms() else keys
+
+
 UNROLLED = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl="threefry2x32")),
-    split=lambda key, shape: jnp.bitwise_xor(*threefry(key, FOR_SPLITTING, _counters(shape)[..., None])),
+    split=lambda key, shape: _derived(key, FOR_SPLITTING, _counters(shape)[..., None]),
     random_bits=_random_bits,
-    fold_in=lambda key, number: jnp.bitwise_xor(*threefry(key, FOR_FOLDING, jnp.asarray(number, np.uint32))),
+    fold_in=lambda key, number: _derived(key, FOR_FOLDING, jnp.asarray(number, np.uint32)),
     name="unrolled_threefry",
     tag="unrolled",
 )
