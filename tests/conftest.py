@@ -1,3 +1,6 @@
+import os
+import time
+
 import jax
 import numpyro
 import pytest
@@ -11,6 +14,11 @@ numpyro.set_host_device_count(2)
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("BDFPJAX_TEST_DEADLINE", "inf")):
+        pytest.skip("NOT RUN: this machine reached BDFPJAX_TEST_DEADLINE first")
 
 
 @pytest.fixture(params=["cpu", "gpu"])

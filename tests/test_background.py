@@ -67,10 +67,8 @@ def trend_z(own=False):
     return worst_z(draw, step, statistics)
 
 
-all_or_own = pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)])
-
-
-@all_or_own
+@pytest.mark.slow
+@pytest.mark.parametrize("own", [False, True])
 def test_trends(own):
     assert trend_z(own) < Z_LIMIT
 
@@ -117,7 +115,7 @@ def baseline_z(own):
     return worst_z(draw, step, statistics)
 
 
-@all_or_own
+@pytest.mark.parametrize("own", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_levels_and_noise(own):
     assert baseline_z(own) < Z_LIMIT
 

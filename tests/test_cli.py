@@ -65,6 +65,7 @@ def test_bed_is_half_open_clipped_and_never_crosses_chromosomes(tmp_path):
     assert bed == [["chr1", 0, 500, 0], ["chr1", 500, 1050, 1], ["chr2", 0, 300, 1], ["chr2", 300, 730, 0]]
 
 
+@pytest.mark.slow
 def test_interrupting_resuming_and_a_failed_export(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("run.csv").write_text("state\n" + "".join(np.array(["=1+1\n", "<b>x</b>\n"])[np.arange(200) // 7 % 2]))

@@ -205,6 +205,7 @@ def test_pure_noise_has_no_features(tmp_path):
     assert np.abs(fit.predict([TIMES[-1] + 1])).max() < 0.3 and check_export(fit, tmp_path)["features"].empty
 
 
+@pytest.mark.slow
 def test_nothing_observed_gives_the_prior():
     prior = dist.Gamma(np.array(10, np.float32), np.array(50, np.float32), validate_args=False)
     alpha = quick_fit(np.full(PANEL.y.shape, np.nan), alpha=prior, num_samples=1500).idata.posterior["alpha"].values

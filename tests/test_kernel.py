@@ -252,6 +252,7 @@ def test_another_allocation_conditions_on_the_fast_paths_loadings():
     assert list(loadings) == ["y"] and owners.size > SIZE * Y.shape[2]  # a term for each series, not one in all
 
 
+@pytest.mark.slow
 def test_arviz_converts_a_model_with_sites_for_each_slot():
     def model():
         prior = bd.BDFP(0.5, 0.1, np.arange(3), 4, capacity=16)

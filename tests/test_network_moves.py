@@ -62,13 +62,14 @@ class Links:
         return self.law(features, values).log_prob(y)
 
 
+@slow
 @pytest.mark.parametrize(
     ("proposer", "likelihood"),
     [
         (proposals.split_or_merge, Links(1, False)),
-        *(pytest.param(each, Links(1, True), marks=slow) for each in PROPOSERS),
-        *(pytest.param(each, Links(2, False, integrates=False), marks=slow) for each in PROPOSERS),
-        pytest.param(proposals.split_or_merge, Links(2, True), marks=slow),
+        *((each, Links(1, True)) for each in PROPOSERS),
+        *((each, Links(2, False, integrates=False)) for each in PROPOSERS),
+        (proposals.split_or_merge, Links(2, True)),
     ],
 )
 def test_proposal(proposer, likelihood):
@@ -157,7 +158,8 @@ def test_ties(directed):
     assert np.abs(list(scores.values())).max() < Z_LIMIT, f"drift: {scores}"
 
 
-@pytest.mark.parametrize("directed", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("directed", [False, True])
 def test_complement_group(directed):
     """It must leave the logits as they were, and then it is enough that it leaves the prior unchanged."""
     model = network_model.NetworkModel("bdfp", True, CAPACITY, 0, directed, 1, True)

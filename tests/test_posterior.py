@@ -70,7 +70,8 @@ def test_linear_gaussian_matches_importance_sampling(prior, penalty):
     oracle.assert_matches(log_weights, reference | {"noise": noise}, mcmc.get_samples())
 
 
-@pytest.mark.parametrize("prior", [pytest.param("bdfp", marks=slow), "bep"])
+@slow
+@pytest.mark.parametrize("prior", ["bdfp", "bep"])
 def test_user_likelihood_matches_importance_sampling(prior):
     allocations, reference = reference_for(prior)
     rng = np.random.default_rng(1)

@@ -60,6 +60,7 @@ def test_each_objects_memberships_have_their_exact_law():
     assert membership_p_value(0) > 1e-3 > membership_p_value(0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [False, True])
 def test_the_marginal_likelihoods_work_under_numpyros_svi(hidden):
     rng = np.random.default_rng(0)
