@@ -1,5 +1,7 @@
 """The algorithms meant for a GPU agree with those for a CPU, on whatever hardware there is."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,10 @@ import pytest
 from jax.extend.core import subjaxprs
 
 import bdfpjax as bd
+from bdfpjax.fit import feature_chain, storage
 from bdfpjax.fit.markov_model import MarkovModel
 from bdfpjax.fit.network_model import NetworkModel
+from bdfpjax.fit.panel_chain import PanelChain
 from bdfpjax.fit.panel_model import PanelModel
 from bdfpjax.infer import lanes
 from bdfpjax.markov import messages
@@ -78,6 +82,31 @@ def test_a_batch_shares_one_choice_and_keeps_its_branch(shared, expected):
     values = jnp.array([2.0, 5.0, 1.0])
     assert branch(values[2])[1] == 1 and (jax.vmap(branch)(values)[1] == expected).all()
     assert "cond" in {each.primitive.name for each in equations(jax.make_jaxpr(jax.vmap(branch))(values).jaxpr)}
+
+
+def test_a_total_on_the_device_keeps_its_digits_and_is_saved_from_the_host():
+    total = 0.0
+    for part in (1e9, 1.0, -1e9):
+        total = feature_chain._added(total, jnp.full(3, part))
+    chain = PanelChain(None, None, None, total=total)
+    assert isinstance(total, jax.Array)
+    for copy in (pickle.loads(pickle.dumps(chain)), storage.unpack(*storage.pack(chain))):
+        assert isinstance(copy.total, np.ndarray) and copy.total.dtype == np.float64
+        assert np.asarray(feature_chain._added(copy.total, jnp.full(3, 1e9))).tolist() == [1e9 + 1] * 3
+
+
+def test_a_batch_gives_each_chain_its_own_result_whoever_takes_part():
+    def step(model, data, small, large, key):
+        return small + data, large + small, jax.random.fold_in(key, 1)
+
+    lane, data = lanes.Batch(jax.devices()[0], 3), jnp.ones(())
+    states = [(np.float32(n), jnp.full(lanes.STAYS_ON_DEVICE, n * 1.0), jax.random.key(n)) for n in range(3)]
+    expected = list(states)
+    for numbers in ([0, 1, 2], [0, 1, 2], [2, 0], [1], [2, 1, 0], [2, 1, 0]):
+        results = lane([lanes.Step(step, None, data, states[number], (), 0) for number in numbers])
+        for number, result in zip(numbers, results, strict=True):
+            states[number], expected[number] = result, step(None, data, *expected[number])
+            assert all(jnp.all(ours == right) for ours, right in zip(result, expected[number], strict=True))
 
 
 def equations(jaxpr):

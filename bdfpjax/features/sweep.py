@@ -12,6 +12,7 @@ from bdfpjax.features import proposals, refine
 from bdfpjax.features.allocation import Features
 from bdfpjax.features.intensity import Intensity
 from bdfpjax.features.scores import Memory, Scores, add_evidence
+from bdfpjax.numerics.batches import change_if
 from bdfpjax.numerics.draws import accepts, to_choice, uniform_arrays
 from bdfpjax.numerics.fusion import materialise
 
@@ -125,10 +126,10 @@ def restructure(
         log_ratio = log_prior[0] - log_prior[1] + log_correction
         allowed = features.num_features + pair.num_features[0] - pair.num_features[1] <= max_features
         log_ratio = add_evidence(jnp.where(allowed, log_ratio, -jnp.inf), focus, proposed, features.take(slots))
-        chain = jax.lax.cond(
+        chain = change_if(
             accepts(dice[0][-1], log_ratio),
             lambda: Chain(features.put(slots, proposed), focus.settle(proposed, for_values)),
-            lambda: Chain(features, memory),
+            Chain(features, memory),
         )
         return chain, was_full | chain.features.filled.all()
 

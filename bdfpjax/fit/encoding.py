@@ -121,7 +121,8 @@ class Encoder:
             return self._numpyro(value)
         if MODULES.get(type(value).__name__) == type(value).__module__:
             names = getattr(value, "_fields", None) or [each.name for each in dataclasses.fields(value)]
-            return ["record", type(value).__name__, self({name: getattr(value, name) for name in names})]
+            state = dict(zip(names, value, strict=True)) if isinstance(value, tuple) else value.__getstate__()
+            return ["record", type(value).__name__, self({name: state[name] for name in names})]
         if isinstance(value, dict):
             return ["dict", {name: self(each) for name, each in value.items()}]
         if isinstance(value, list | tuple):

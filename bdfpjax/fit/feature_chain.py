@@ -48,6 +48,10 @@ class FeatureChain:
     total: Any = 0.0
     grow_by: ClassVar[int]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's total stays on the host until its chain goes on."""
+        return vars(self) | {"total": jax.device_get(self.total)}
+
     def sweep(self) -> Task[dict[str, np.ndarray]]:
         """Update everything once, and return the hyperparameters and statistics."""
         raise NotImplementedError

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from bdfpjax.fit.feature_chain import FeatureChain
 from bdfpjax.fit.network_model import NetworkModel
 from bdfpjax.infer.kernel import GibbsNUTSState
-from bdfpjax.infer.lanes import Step
+from bdfpjax.infer.lanes import Step, on_host_if_small
 from bdfpjax.infer.threads import Task
 from bdfpjax.network.ties import Ties
 
@@ -47,7 +47,7 @@ class NetworkChain(FeatureChain):
         return {name: np.array(value) for name, value in values.items()}
 
     def fitted(self) -> Float[Array, "time side pair"]:
-        return self._probabilities.swapaxes(0, 1)
+        return on_host_if_small(self._probabilities).swapaxes(0, 1)
 
     def _widen_values(self, kernel: GibbsNUTSState) -> GibbsNUTSState:
         axes = (0,) if self.model.weight_axes == 1 else (-1, -2)

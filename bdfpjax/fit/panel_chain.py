@@ -16,7 +16,7 @@ from bdfpjax.fit.feature_chain import FeatureChain
 from bdfpjax.fit.panel_model import PanelData, PanelModel, blank_trends, move_baselines, move_trends
 from bdfpjax.fit.processes import Restart
 from bdfpjax.infer.kernel import GibbsNUTSState
-from bdfpjax.infer.lanes import Step
+from bdfpjax.infer.lanes import Step, on_host_if_small
 from bdfpjax.infer.threads import Task
 
 # Factors join one at a time, so that each finds the largest pattern that the others left.
@@ -127,7 +127,7 @@ class PanelChain(FeatureChain):
         return values
 
     def fitted(self) -> Float[Array, "time variable object"]:
-        return self._rest + self.state.trend
+        return on_host_if_small(self._rest) + on_host_if_small(self.state.trend)
 
     def noise_scale(self, values: dict[str, np.ndarray]) -> Float[np.ndarray, "variable object"]:
         """The latest sweep's noise, in working units."""

@@ -57,7 +57,7 @@ class Exchange:
         for number, chain in (pair for part in parts for pair in part if pair[0] not in self.own):
             self._chains[number] = replace(chain, data=self._chains[number].data)
         leaves = jax.tree.leaves([vars(chain) for part in parts for _, chain in part])
-        num_bytes = sum(each.nbytes for each in leaves if isinstance(each, np.ndarray | jax.Array))
+        num_bytes = sum(each.nbytes for each in leaves if isinstance(each, np.ndarray))
         self._due = time.monotonic() + max(EXCHANGE_SECONDS, num_bytes / BYTES_PER_SECOND)
         failures = set(statuses) - {RUNNING, DONE, RESTART}
         self._is_over = bool(failures) or any(interrupts) or RESTART in statuses or RUNNING not in statuses

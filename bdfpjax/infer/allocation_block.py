@@ -18,7 +18,7 @@ class BlockState(NamedTuple):
     owners: Int[Array, " term"] | None
     """Off the fast path, which object each term belongs to."""
     num_rounds: Int[Array, ""]
-    """Rounds of births, deaths, splits and merges in a sweep. Fixed once warm-up ends."""
+    """Rounds of births, deaths, splits and merges in a sweep. After warm-up the allocation has no say in it."""
 
 
 class AllocationBlock:

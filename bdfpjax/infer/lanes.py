@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -74,14 +73,32 @@ def _stays(array: Any, num_chains: int) -> bool:
     return _is_key(array) or array.size >= STAYS_ON_DEVICE * num_chains
 
 
-@jax.jit
-def _join(columns: list[tuple[Array, ...]]) -> list[Array]:
-    return [jnp.stack(each) for each in columns]
+def on_host_if_small(array: Any) -> Any:
+    """Where arithmetic on a step's result is quickest."""
+    return array if _stays(array, 1) else np.asarray(array)
+
+
+class _Stack(NamedTuple):
+    """The same values as each chain holds them, and as the device does."""
+
+    rows: Sequence[Any]
+    whole: Array
 
 
 @jax.jit
-def _part(arrays: list[Array]) -> list[list[Array]]:
-    return [list(each) for each in arrays]
+def _join(columns: dict[int, tuple[Array, ...]]) -> dict[int, Array]:
+    return {number: jnp.stack(rows) for number, rows in columns.items()}
+
+
+@jax.jit
+def _part(wholes: dict[int, Array]) -> dict[int, list[Array]]:
+    return {number: list(whole) for number, whole in wholes.items()}
+
+
+def _unstack(wholes: list[Array]) -> list[_Stack]:
+    parts = _part({number: whole for number, whole in enumerate(wholes) if _stays(whole, len(whole))})
+    parts |= jax.device_get({number: whole for number, whole in enumerate(wholes) if number not in parts})
+    return [_Stack(list(parts[number]), whole) for number, whole in enumerate(wholes)]
 
 
 class _Placed:
@@ -102,29 +119,35 @@ class Batch:
     def __init__(self, device: Any, size: int) -> None:
         self._put, self._size = partial(jax.device_put, device=device), size
         self._data = _Placed(self._put)
+        # For each function, what it was last given and gave. Most of that comes back, and need not be sent again.
+        self._recent: dict[Callable[..., Any], list[_Stack]] = {}
 
     def __call__(self, steps: Sequence[Step]) -> list[Any]:
-        first, stacked = steps[0], self._size > 1
-        padded = [step.own for step in (*steps, *[first] * (self._size - len(steps)))]
-        own = self._stack(padded) if stacked else self._put(first.own)
-        with gpu_algorithms():
-            result = _run_batch(first.function, first.model, stacked, self._data(first.data), own, first.numbers)
-        return self._unstack(result)[: len(steps)] if stacked else [result]
+        first = steps[0]
 
-    def _stack(self, rows: list[Any]) -> Any:
-        columns = list(zip(*map(jax.tree.leaves, rows), strict=True))
-        placed = self._put([each if _stays(each[0], 1) else np.stack(each) for each in columns])
-        joined = iter(_join([each for each in placed if isinstance(each, tuple)]))
-        leaves = [next(joined) if isinstance(each, tuple) else each for each in placed]
-        return jax.tree.unflatten(jax.tree.structure(rows[0]), leaves)
+        def run(own: Any) -> Any:
+            with gpu_algorithms():
+                data = self._data(first.data)
+                return _run_batch(first.function, first.model, self._size > 1, data, own, first.numbers)
 
-    def _unstack(self, stacked: Any) -> list[Any]:
-        leaves, structure = jax.tree.flatten(stacked)
-        stays = [_stays(each, self._size) for each in leaves]
-        parted = iter(_part(list(compress(leaves, stays))))
-        fetched = iter(jax.device_get([each for each, large in zip(leaves, stays, strict=True) if not large]))
-        columns = [next(parted if large else fetched) for large in stays]
-        return [jax.tree.unflatten(structure, row) for row in zip(*columns, strict=True)]
+        if self._size == 1:
+            return [run(self._put(first.own))]
+        padded = [jax.tree.leaves(step.own) for step in (*steps, *[first] * (self._size - len(steps)))]
+        given = self._stack(list(zip(*padded, strict=True)))
+        own = jax.tree.unflatten(jax.tree.structure(first.own), [each.whole for each in given])
+        leaves, structure = jax.tree.flatten(run(own))
+        results = _unstack(leaves)
+        self._recent[first.function] = given + results
+        return [jax.tree.unflatten(structure, [each.rows[row] for each in results]) for row in range(len(steps))]
+
+    def _stack(self, columns: list[Sequence[Any]]) -> list[_Stack]:
+        recent = {tuple(map(id, each.rows)): each.whole for stacks in self._recent.values() for each in stacks}
+        wholes = [recent.get(tuple(map(id, rows))) for rows in columns]
+        new = {number: rows for number, rows in enumerate(columns) if wholes[number] is None}
+        placed = self._put({number: rows if _stays(rows[0], 1) else np.stack(rows) for number, rows in new.items()})
+        if apart := {number: rows for number, rows in placed.items() if isinstance(rows, tuple)}:
+            placed |= _join(apart)
+        return [_Stack(rows, placed.get(number, wholes[number])) for number, rows in enumerate(columns)]
 
 
 def _long_axis(array: Any, length: int) -> int | None:
