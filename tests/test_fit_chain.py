@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import bdfpjax as bd
+from bdfpjax.fit.chain import _listed
 from benchmarks import coverage, real_sequences, sequences
 from tests.geweke import Z_LIMIT
 from tests.markov_oracle import draw_chains
@@ -167,7 +168,9 @@ def test_forbidden_edges_spare_states_and_a_stationary_start():
 
 @slow
 @pytest.mark.filterwarnings("ignore")
-def test_intervals_hold_the_slowest_timescale():
+def test_intervals_hold_the_slowest_timescale(monkeypatch):
+    # Padded alike, the chains of each size share one compilation.
+    monkeypatch.setattr("bdfpjax.fit.chain._listed", lambda matrix, _: _listed(matrix, matrix.size))
     held, _, ratios = coverage.assess(0, num_chains=2, num_samples=300)
     assert held >= 85 and np.median(ratios) <= 1.25
 
