@@ -93,9 +93,9 @@ def _with_prior_exits(counts: Float[np.ndarray, "state state"]) -> Float[np.ndar
 
 def _listed(matrix: Float[np.ndarray, "state state"], size: int | None) -> tuple[np.ndarray, np.ndarray]:
     """The seen pairs and their counts, padded to a size. By default that is one which similar data share."""
-    pairs = np.array(np.nonzero(matrix), np.int32)
-    grain = max(1 << pairs.shape[1].bit_length(), 512) // 8
-    padding = (size or grain * (pairs.shape[1] // grain + 1)) - pairs.shape[1]
+    pairs, count = np.array(np.nonzero(matrix), np.int32), int(np.count_nonzero(matrix))
+    grain = max(1 << count.bit_length(), 512) // 8
+    padding = (size or grain * (count // grain + 1)) - count
     return np.pad(pairs, ((0, 0), (0, padding))), np.pad(matrix[*pairs], (0, padding))
 
 

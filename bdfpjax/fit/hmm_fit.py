@@ -170,7 +170,8 @@ class HMMFit(MarkovFit):
     def predict(self, times: ArrayLike | None = None) -> Any:
         """The posterior mean of a fresh measurement of every entry, missing ones too; or the most probable symbol."""
         given, rows = self._reaching(self._steps(times))
-        total, count = np.zeros(()), 0
+        total: np.ndarray = np.zeros(())
+        count = 0
         for _, each in self._passes("predict", given, MAX_DRAWS):
             total, count = total + each, count + 1
         return self._like_y(total / count if given.symbols is None else total.argmax(-1), rows, times)

@@ -114,7 +114,7 @@ def _ascend(model: MarkovModel, data: MarkovData, state: _State, start: Array, s
         def log_joint(values: Values) -> tuple[Array, tuple[Counts, Array]]:
             trace = _trace(model, batch, state, values)
             table, family = trace["y"]["fn"].evidence(batch.y).table().T, trace["emissions"]["fn"]
-            smoothed = messages.smooth(law, jax.lax.stop_gradient(table) + at_cuts, cuts | is_first)
+            smoothed = messages.smooth(law, jax.lax.stop_gradient(table) + at_cuts, is_first | cuts)
             # Its gradient is that of the likelihood with the path summed out.
             expected = scale * jnp.where(smoothed.posterior > 0, smoothed.posterior * table, 0).sum()
             priors = [site_terms(trace[name], values[name]).sum() for name in values if name != "emissions"]

@@ -73,7 +73,7 @@ def encode(
 
 def as_steps(times: ArrayLike) -> Int[np.ndarray, " time"]:
     """Step numbers, checked."""
-    steps = np.atleast_1d(times)
+    steps: np.ndarray = np.atleast_1d(times)
     if steps.ndim != 1 or steps.size == 0 or steps.dtype.kind not in "iuf":
         raise ValueError(f"times must be a non-empty vector of step numbers, not {times!r}.")
     whole = np.isfinite(steps) & (steps >= 0) & (steps == np.floor(steps))

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.nn import log_softmax, logsumexp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from bdfpjax.markov.transfers import scan_filter
@@ -36,7 +37,7 @@ class Smoothed(NamedTuple):
     """Each step's log likelihood given all the others."""
 
 
-def lift(dtype: jnp.dtype) -> float:
+def lift(dtype: DTypeLike) -> float:
     """What the fast recursions add. Its square is still far above underflow."""
     return float(jnp.finfo(dtype).tiny) ** 0.37
 

@@ -59,8 +59,8 @@ def time_axis(axis: Axis, times: np.ndarray, unit: str) -> None:
 
 def error_bars(axes: Any, positions: Any, ends: xr.Dataset, **style: Any) -> None:
     """From `intervals`."""
-    spread = [ends["median"] - ends["lower"], ends["upper"] - ends["median"]]
-    finite = [np.where(np.isfinite(each), each, np.nan) for each in (ends["median"], spread)]
+    spread = np.array([ends["median"] - ends["lower"], ends["upper"] - ends["median"]])
+    finite = [np.where(np.isfinite(each), each, np.nan) for each in (ends["median"].values, spread)]
     axes.errorbar(positions, *finite, **{"fmt": "o", "markersize": 4} | style)
 
 
