@@ -132,6 +132,23 @@ def test_awkward_panels():
 
 
 @slow
+def test_variables_that_never_change_hide_no_features(tmp_path):
+    still = np.zeros((12, 60, 6)) + np.array([0, 0, 7, -1e4, 0, 0])
+    still[..., 4:] = np.random.default_rng(0).normal(50, 10, (60, 2))
+    y = np.concatenate([PANEL.y, still], 2)
+    y[:, 0, -1], y[3, :, 3:] = np.nan, np.nan
+    fit = quick_fit(y, trends=False)
+    assert_recovered_up_to_levels(fit)
+    np.testing.assert_allclose(fit.idata.posterior["noise_scale"].values.mean((0, 1))[:3], 0.3, rtol=0.1)
+    np.testing.assert_allclose(fit.predict()[:, 1:, 3:], still[:, 1:], rtol=1e-5, atol=1e-4)
+    lower, upper = (each[0, :2, -1] for each in fit.predict_interval())
+    assert 30 < upper[0] - lower[0] < 50 and upper[1] - lower[1] < 0.01
+    assert fit.to_arviz().log_likelihood["y"].shape[-1] == np.isfinite(PANEL.y).sum()
+    fit.save(tmp_path / "fit.nc")
+    np.testing.assert_array_equal(bd.load(tmp_path / "fit.nc").predict([99.0]), fit.predict([99.0]))
+
+
+@slow
 def test_noise_free_data():
     fit = quick_fit(np.where(np.isnan(PANEL.y), np.nan, PANEL.signal))
     assert_recovered_up_to_levels(fit)

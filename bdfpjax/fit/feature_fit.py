@@ -139,13 +139,13 @@ class FeatureFit(AllocationFit):
         )
 
     def _observations(self) -> xr.DataArray:
-        return gather(self._panel.y, ~np.isnan(self._panel.y), self._coords)
+        return gather(self._panel.y, self._panel.modelled, self._coords)
 
     def _terms_and_fresh(self, key: PRNGKeyArray, snapshot: Snapshot, capacity: int) -> OneDraw:
         packed, panel = np.pad(snapshot.packed, [(0, capacity - len(snapshot.packed)), (0, 0)]), self._panel
         draw = snapshot._replace(packed=packed, loadings=snapshot.loadings[:0])
         terms, fresh = map(np.asarray, _pointwise(key, draw, self._run.job.data))
-        return (terms - np.log(panel.unit))[~np.isnan(panel.y)], (panel.centre + panel.unit * fresh)[~np.isnan(panel.y)]
+        return (terms - np.log(panel.unit))[panel.modelled], (panel.centre + panel.unit * fresh)[panel.modelled]
 
 
 def _mixture_quantile(

@@ -146,6 +146,8 @@ def fit_features(
     scales = {"noise_scale": noise_scale, "loading_scale": loading_scale} | (
         {} if paper else {"level_scale": level_scale}
     )
+    if not paper and all(scale is None for scale in scales.values()):
+        panel = panel.without_still_variables()
     vary_noise = not paper and (noise_scale is None or isinstance(noise_scale, Distribution))
     model = PanelModel(prior, stationary, as_count("capacity", capacity, 1), schedule.num_warmup, not paper, vary_noise)
     trends = bool(trends) if trends is not None or paper or prior == "ibp" else None

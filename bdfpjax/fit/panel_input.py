@@ -1,10 +1,11 @@
 """Checks on what `fit_features` is given, and its conversion to working units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpyro.distributions import TransformedDistribution, constraints
 from numpyro.distributions.transforms import AffineTransform
 
@@ -18,6 +19,8 @@ from bdfpjax.inputs.panels import labelled_panel
 
 # The default prior's bound on the noise, as a share of the data's spread. Noise-free data would send it to zero.
 MIN_NOISE = 1e-3
+# A variable is known never to change once it has repeated itself this often. Its unit then shrinks by this factor.
+MIN_REPEATS, STILL_UNIT = 10, 1e-6
 ENTRY_BYTES, CHAIN_ENTRY_BYTES = 150, 80
 
 
@@ -45,8 +48,10 @@ class PanelInput:
     timeline: Timeline
     labels: Labels
     has_variable_axis: bool
-    centre: Float[np.ndarray, " variable"]
+    centre: Float[np.ndarray, "*object variable"]
     unit: Float[np.ndarray, " variable"]
+    still: Bool[np.ndarray, " variable"] | bool = False
+    """Those that never change, and are left out of the model."""
 
     @classmethod
     def read(cls, y: Any, times: Any, centred: bool, stationary: bool, num_chains: int) -> "PanelInput":
@@ -65,6 +70,28 @@ class PanelInput:
         if_constant = _first_positive(np.abs(mean)) / np.sqrt(np.maximum(np.sum(~np.isnan(panel), (0, 1)), 1))
         unit = _first_positive(_spread(panel, (0,)), _spread(panel, (0, 1)), if_constant)
         return cls(panel, timeline, labels, y.ndim == 3, mean * centred, unit)
+
+    def without_still_variables(self) -> "PanelInput":
+        """Having no noise, they would count against every feature, and make every object seem precise."""
+        counts = np.sum(~np.isnan(self.y), 0)
+        num_entries, num_series = counts.sum(0), (counts > 0).sum(0)
+        constant = (_spread(self.y, (0, 1)) == 0) & (num_entries > MIN_REPEATS)
+        repeats = (_spread(self.y, (0,)) == 0) & (num_entries - num_series >= np.maximum(num_series, MIN_REPEATS))
+        still = constant | repeats
+        if not still.any() or not num_entries[~still].any():
+            return self
+        centre = np.where(still & (counts > 0), np.fmax.reduce(self.y), self.centre)
+        return replace(self, centre=centre, unit=np.where(still, STILL_UNIT, 1) * self.unit, still=still)
+
+    @property
+    def modelled(self) -> Bool[np.ndarray, "time object variable"]:
+        return ~(np.isnan(self.y) | self.still)
+
+    @cached_property
+    def unseen_variance(self) -> Float[np.ndarray, "object variable"]:
+        """Of an object's value in a still variable, if it was never seen there."""
+        values = np.fmax.reduce(self.y)
+        return (np.isnan(values) & self.still) * _spread(values[None], (0, 1)) ** 2
 
     @property
     def needs_float64(self) -> bool:
@@ -86,7 +113,7 @@ class PanelInput:
         for name, value in scales.items():
             priors[name] = defaults[name] if value is None else as_hyperparameter(name, value, self.unit.shape)
         return PanelData(
-            as_array(np.swapaxes((self.y - self.centre) / self.unit, 1, 2)),
+            as_array(np.where(self.still, np.nan, (self.y - self.centre) / self.unit).swapaxes(1, 2)),
             as_array(self.unit),
             as_array(self.timeline.elapsed),
             as_array(self.timeline.typical_gap),

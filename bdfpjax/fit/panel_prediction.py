@@ -31,7 +31,7 @@ def predictive_normal(
     alive, unseen_alpha, weight_shape = panel.timeline.turnover(values, features.alive, new_times)
 
     noise_variance = values["noise_scale"].astype(float) ** 2 / snapshot.noise_precision[:, None]
-    variance = np.broadcast_to(noise_variance, (len(new_times), *panel.y.shape[1:]))
+    variance = np.broadcast_to(noise_variance + panel.unseen_variance, (len(new_times), *panel.y.shape[1:]))
     if rng is not None:
         alive = rng.random(alive.shape) < alive
         unseen = rng.poisson(unseen_alpha[:, None] / (1 + weight_shape), variance.shape[:2])
