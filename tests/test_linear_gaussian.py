@@ -8,6 +8,7 @@ from scipy import stats
 
 import bdfpjax as bd
 from bdfpjax.features.gaussian_scores import begin_sweep, redraw_loadings
+from bdfpjax.numerics.draws import to_normal
 from tests.geweke import replicate_all
 
 RNG = np.random.default_rng(0)
@@ -71,7 +72,7 @@ def test_prior_and_posterior_draws():
     assert_moments(panels, mean + gain @ (Y.ravel() - mean)[seen], signal - gain @ signal[seen])
 
 
-def test_some_loadings_given_the_others():
+def check_some_loadings_given_the_others():
     likelihood, loadings = bd.LinearGaussian(FEATURES, 0.7, 2.0), jnp.sin(jnp.arange(12.0)).reshape(6, 2)
     chosen, keys = np.array([True, False, True, False, False, True]), jax.random.split(jax.random.key(0), 8000)
     drawn = np.asarray(replicate_all(lambda key: redraw_loadings(key, likelihood, Y, loadings, chosen), keys))
@@ -81,6 +82,16 @@ def test_some_loadings_given_the_others():
         target = y[~np.isnan(y)] / 0.7 - design[:, ~chosen] @ np.asarray(loadings)[~chosen, variable]
         covariance = np.linalg.inv(design[:, chosen].T @ design[:, chosen] + np.eye(3) / 4)
         assert_moments(drawn[:, chosen, variable], covariance @ design[:, chosen].T @ target, covariance)
+
+
+def test_some_loadings_given_the_others():
+    check_some_loadings_given_the_others()
+
+
+def test_loadings_drawn_too_widely_are_caught(monkeypatch):
+    monkeypatch.setattr("bdfpjax.features.gaussian_scores.to_normal", lambda uniforms: 1.1 * to_normal(uniforms))
+    with pytest.raises(AssertionError):
+        check_some_loadings_given_the_others()
 
 
 def test_nothing_observed_has_probability_one():
